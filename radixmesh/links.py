@@ -1,0 +1,117 @@
+"""The gRPC plumbing that every link between services shares."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from radixmesh.errors import StartupError
+from radixmesh.mesh.v1.common_pb2 import Hello
+
+PROTOCOL = 1
+"""The version of protos/radixmesh/mesh/v1. Raise it with any change of meaning."""
+
+MAX_FRAME_BYTES = 256 << 20
+"""A larger frame would end the whole stream, so the gateway's limits keep far below this."""
+
+_MERGED_FRAME_BYTES = 256 << 10
+
+_SIZE_OPTIONS = [
+    ("grpc.max_send_message_length", MAX_FRAME_BYTES),
+    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+]
+_CHANNEL_OPTIONS = [
+    *_SIZE_OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+# With gRPC's default, a second server would silently share a busy port.
+_SERVER_OPTIONS = [*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
+
+Frame = TypeVar("Frame", bound=Message)
+
+
+class LinkError(Exception):
+    """The other end broke the link's protocol."""
+
+
+def check_hello(hello: Hello) -> None:
+    if hello.protocol != PROTOCOL:
+        raise LinkError(
+            f"the other service speaks mesh protocol {hello.protocol} and this one {PROTOCOL}: "
+            "run the same version of Radixmesh everywhere"
+        )
+
+
+def dial(address: str) -> grpc.aio.Channel:
+    """A channel to `host:port` or `unix:path` that reconnects quickly."""
+    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+
+
+@asynccontextmanager
+async def listen(
+    address: str, register: Callable[[grpc.aio.Server], None]
+) -> AsyncIterator[grpc.aio.Server]:
+    """Serve what `register` adds, until the block ends."""
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    register(server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}: is it in use?") from error
+    await server.start()
+    try:
+        yield server
+    finally:
+        await server.stop(grace=None)
+
+
+class Outbox(Generic[Frame]):
+    """The one writer of a link: two concurrent writes would end the stream.
+
+    Frames that queue up behind a write leave as one, so a slow peer gets fewer, larger messages.
+    """
+
+    def __init__(self) -> None:
+        self._frames: deque[Frame] = deque()
+        self._filled = asyncio.Event()
+
+    def put(self, frame: Frame) -> None:
+        """Queue `frame`, which the outbox may change. Write greetings to the stream directly."""
+        self._frames.append(frame)
+        self._filled.set()
+
+    async def pump(self, write: Callable[[Frame], Awaitable[None]]) -> None:
+        """Write frames until cancelled."""
+        while True:
+            await self._filled.wait()
+            self._filled.clear()
+            while self._frames:
+                await write(self._take())
+
+    def _take(self) -> Frame:
+        frame = self._frames.popleft()
+        size = frame.ByteSize() if self._frames else 0
+        while self._frames and (size := size + self._frames[0].ByteSize()) <= _MERGED_FRAME_BYTES:
+            frame.MergeFrom(self._frames.popleft())
+        return frame
+
+
+async def until_first_ends(*jobs: Awaitable[None]) -> None:
+    """Run a link's reader and writer; when one ends, cancel the rest and pass on its error."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,1 @@
+"""Generated messages of the links between services."""

@@ -1,0 +1,1 @@
+"""Generated from protos/radixmesh/mesh/v1."""

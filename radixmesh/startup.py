@@ -1,0 +1,24 @@
+"""What each service does as it starts: time its phases, then settle."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Log how long a start-up phase took."""
+    began = time.monotonic()
+    yield
+    log.info("%s: %.2f s", name, time.monotonic() - began)
+
+
+def freeze_heap() -> None:
+    """Keep start-up's objects out of later garbage collections, which would stall a step."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

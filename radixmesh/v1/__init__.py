@@ -1,0 +1,1 @@
+"""Generated from protos/radixmesh/v1: the public API."""

@@ -1,0 +1,1 @@
+"""Incremental text and stop strings."""

@@ -1,0 +1,1 @@
+"""The public APIs, their limits, and the recovery of requests."""

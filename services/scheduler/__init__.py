@@ -1,0 +1,1 @@
+"""The queue, the radix tree, page numbers and the plan of each step."""

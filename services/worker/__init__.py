@@ -1,0 +1,1 @@
+"""Weights, KV tensors, graphs and sampling."""
