@@ -1,29 +1,70 @@
 """Finding a checkpoint's folder and reading its JSON files, with no torch or transformers."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from radixmesh.errors import StartupError
 
+LOCATED = "RADIXMESH_LOCATED"
+"""An environment variable: a JSON object of the folders that `radixmesh serve` found for names.
+
+Its services, restarted ones too, so read the same files and never wait for the hub.
+"""
+
 
 def locate(name: str, revision: str | None, *, weights: bool) -> Path:
     """The folder of a checkpoint, downloaded first if `name` is a hub name."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
+    if known := json.loads(os.environ.get(LOCATED, "{}")).get(name):
+        return Path(known)
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return Path(folder)
+    if os.path.isfile(folder):
+        raise StartupError(f"{name} is a file: name the folder that holds config.json")
+    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise StartupError(f"there is no folder {name}")
+    return _download(name, revision, weights)
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
 
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["*.safetensors"] if weights else [])]
-    return Path(
-        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-    )
+    # Some repositories hold the weights twice, once in a layout that is not transformers'.
+    unused = ["*/*", "consolidated*"]
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=unused
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no revision {revision}: check --revision") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"{name} is neither a folder nor a model on the hub: "
+            "check the spelling, or run `hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # The hub's client, its HTTP library and the disk share no base.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{name} is not a folder, and downloading it failed: check the name and the network "
+            f"({cause})"
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return value

@@ -1,5 +1,9 @@
 """Errors that are shown to people as one line, with no traceback."""
 
 
-class StartupError(Exception):
-    """A service cannot start. The message names the cause and, where it can, the cure."""
+class CommandError(Exception):
+    """A command cannot go on. The message names the cause and, where it can, the cure."""
+
+
+class StartupError(CommandError):
+    """A service cannot start."""

@@ -1,5 +1,7 @@
 """Every setting of the mesh, with the flag that sets it and the services that read it."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,14 +12,44 @@ _MODEL_READERS: tuple[Service, ...] = ("tokenizer", "worker", "detokenizer")
 
 
 @dataclass(frozen=True)
+class Rule:
+    """What a flag's value must be, in words and as a test."""
+
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+def _is_address(text: str) -> bool:
+    if text.startswith("unix:"):
+        return len("unix:") < len(text.encode(errors="replace")) <= len("unix:") + 103
+    match = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\]):([0-9]{1,5})", text)
+    return match is not None and 0 < int(match[1]) < 65536
+
+
+_PORT = Rule("a port from 1 to 65535", lambda port: 0 < port < 65536)
+_SHARE = Rule("a number above 0 and at most 1", lambda share: 0 < share <= 1)
+_PAGE = Rule("a power of two up to 1024", lambda size: 0 < size <= 1024 and size.bit_count() == 1)
+SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
+ADDRESS = Rule("HOST:PORT, or unix:PATH with a path of at most 103 bytes", _is_address)
+
+
+@dataclass(frozen=True)
 class Flag:
     help: str
     services: tuple[Service, ...]
     aliases: tuple[str, ...] = ()
+    rule: Rule | None = None
+    """Without one, a number must be positive and a text must not be blank."""
 
 
-def _flag(default: Any, help: str, *services: Service, aliases: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"flag": Flag(help, services, aliases)})
+def _flag(
+    default: Any,
+    help: str,
+    *services: Service,
+    aliases: tuple[str, ...] = (),
+    rule: Rule | None = None,
+) -> Any:
+    return field(default=default, metadata={"flag": Flag(help, services, aliases, rule)})
 
 
 @dataclass(frozen=True)
@@ -38,8 +70,8 @@ class Settings:
     )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")
-    port: int = _flag(30000, "HTTP port", "gateway")
-    grpc_port: int = _flag(30001, "gRPC port", "gateway")
+    port: int = _flag(30000, "HTTP port", "gateway", rule=_PORT)
+    grpc_port: int = _flag(30001, "gRPC port", "gateway", rule=_PORT)
 
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto prefers a GPU", "worker")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
@@ -49,11 +81,14 @@ class Settings:
         None, "most tokens of prompt plus output (default: the model's)", "worker"
     )
     mem_fraction_static: float | None = _flag(
-        None, "share of the device's memory for weights and KV pool", "worker"
+        None, "share of the device's memory for weights and KV pool", "worker", rule=_SHARE
     )
     max_total_tokens: int | None = _flag(None, "size of the KV pool in tokens", "worker")
     page_size: int | None = _flag(
-        None, "tokens in a KV page, a power of two (default: 64 on a GPU, 16 on a CPU)", "worker"
+        None,
+        "tokens in a KV page, a power of two (default: 64 on a GPU, 16 on a CPU)",
+        "worker",
+        rule=_PAGE,
     )
     max_running_requests: int | None = _flag(
         None, "most sequences in a step (default: 512 on a GPU, 64 on a CPU)", "worker"
@@ -74,7 +109,7 @@ class Settings:
         aliases=("--cuda-graph-max-bs-decode",),
     )
     random_seed: int = _flag(
-        0, "seed of dummy weights and of the random policy", "worker", "scheduler"
+        0, "seed of dummy weights and of the random policy", "worker", "scheduler", rule=SEED
     )
 
     schedule_policy: Literal["fcfs", "lpm", "dfs-weight", "lof", "random"] = _flag(
@@ -90,16 +125,16 @@ class Settings:
     max_queued_requests: int = _flag(8192, "most sequences that may wait", "scheduler")
 
     tokenizer_address: str = _flag(
-        "127.0.0.1:30002", "where the tokenizer listens", "tokenizer", "gateway"
+        "127.0.0.1:30002", "where the tokenizer listens", "tokenizer", "gateway", rule=ADDRESS
     )
     detokenizer_address: str = _flag(
-        "127.0.0.1:30003", "where the detokenizer listens", "detokenizer", "gateway"
+        "127.0.0.1:30003", "where the detokenizer listens", "detokenizer", "gateway", rule=ADDRESS
     )
     scheduler_address: str = _flag(
-        "127.0.0.1:30004", "where the scheduler listens", "scheduler", "detokenizer"
+        "127.0.0.1:30004", "where the scheduler listens", "scheduler", "detokenizer", rule=ADDRESS
     )
     worker_address: str = _flag(
-        "127.0.0.1:30005", "where the worker listens", "worker", "scheduler"
+        "127.0.0.1:30005", "where the worker listens", "worker", "scheduler", rule=ADDRESS
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = _flag(

@@ -1,0 +1,3 @@
+from radixmesh.cli.main import main
+
+main()

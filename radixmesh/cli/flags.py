@@ -1,0 +1,96 @@
+"""Flags from the fields of Settings, and back, with every value checked."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import Field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from radixmesh.errors import CommandError
+from radixmesh.settings import ADDRESS, Flag, Rule, Service, Settings
+
+_DEFAULT_RULES: dict[type, Rule] = {
+    int: Rule("a whole number from 1 to 2147483647", lambda value: 0 < value < 1 << 31),
+    float: Rule("a number above 0", lambda value: 0 < value < float("inf")),
+    str: Rule("printable text", lambda value: bool(value.strip()) and value.isprintable()),
+}
+
+
+def checked(kind: type, rule: Rule | None = None) -> Callable[[str], Any]:
+    """An argparse type that says what it wanted when it refuses a value."""
+    rule = rule or _DEFAULT_RULES[kind]
+
+    def convert(text: str) -> Any:
+        try:
+            if rule.holds(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {rule.wanted}, not {text!r}")
+
+    return convert
+
+
+def flags_of(service: Service | None) -> Iterator[tuple[Field[Any], Flag]]:
+    """The settings that a service reads; with None, those of `serve`, which picks the addresses."""
+    for field in fields(Settings):
+        flag: Flag = field.metadata["flag"]
+        if (service in flag.services) if service else (flag.rule is not ADDRESS):
+            yield field, flag
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> None:
+    for field, flag in flags_of(service):
+        options: dict[str, Any]
+        if field.type is bool:
+            options = {"action": "store_true"}
+        elif get_origin(field.type) is Literal:
+            options = {"choices": get_args(field.type), "type": str.lower}
+        else:
+            kind: Any = (get_args(field.type) or [field.type])[0]
+            options = {
+                "type": checked(kind, flag.rule),
+                "metavar": "TEXT" if kind is str else "N",
+            }
+        shown = "" if field.default in (None, "") or field.type is bool else field.default
+        help = flag.help if shown == "" else f"{flag.help} (default: {shown})"
+        parser.add_argument(
+            spell(field.name),
+            *flag.aliases,
+            default=argparse.SUPPRESS,
+            help=help.replace("%", "%%"),
+            **options,
+        )
+        if field.name == "model_path":
+            parser.add_argument(
+                "model", nargs="?", type=checked(str), metavar="MODEL", help=flag.help
+            )
+
+
+def read_settings(arguments: argparse.Namespace, service: Service | None) -> Settings:
+    given = vars(arguments)
+    values = {field.name: given.get(field.name, field.default) for field, _ in flags_of(service)}
+    if "model_path" in values:
+        names = {values["model_path"], arguments.model} - {"", None}
+        if not names:
+            raise CommandError("name a model: a folder, or a hub name such as Qwen/Qwen3-0.6B")
+        if len(names) > 1:
+            raise CommandError("MODEL and --model-path name different models")
+        values["model_path"] = names.pop()
+    settings = Settings(**values)
+    if settings.port == settings.grpc_port:
+        raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
+    return settings
+
+
+def write_settings(settings: Settings, service: Service) -> list[str]:
+    """The flags that give `radixmesh run SERVICE` these settings."""
+    values = ((field, getattr(settings, field.name)) for field, _ in flags_of(service))
+    return [
+        spell(field.name) if value is True else f"{spell(field.name)}={value}"
+        for field, value in values
+        if value != field.default
+    ]

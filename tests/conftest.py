@@ -1,0 +1,20 @@
+import pytest
+
+from radixmesh.checkpoint import locate
+from tests.support.mesh import Mesh
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the real SmolLM2, downloaded on first use."""
+    return locate(SMOLLM2, None, weights=True)
+
+
+@pytest.fixture(scope="session")
+def smollm2_mesh(smollm2):
+    """SmolLM2 in float32 on the CPU, under its hub name. Tests share it, so leave it running."""
+    flags = ["--device", "cpu", "--dtype", "float32", "--served-model-name", SMOLLM2]
+    with Mesh(smollm2, *flags) as mesh:
+        yield mesh

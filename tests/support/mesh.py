@@ -1,0 +1,93 @@
+"""A real `radixmesh serve` on free ports, for tests."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+RADIXMESH = [sys.executable, "-m", "radixmesh"]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_until(condition, seconds=30):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+class Mesh:
+    """`with Mesh(model, *flags) as mesh` waits until it is ready, and stops it afterwards.
+
+    `env` adds environment variables. With `wait=False` the block begins at once.
+    """
+
+    def __init__(self, model, *flags, env=None, wait=True, ready_seconds=240):
+        self.port, self.grpc_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        ports = ["--port", self.port, "--grpc-port", self.grpc_port]
+        self._command = [*RADIXMESH, "serve", *map(str, [model, *ports, *flags])]
+        self._env = {**os.environ, **(env or {})}
+        self._wait = wait
+        self._ready_seconds = ready_seconds
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, cwd=ROOT, env=self._env, stdout=log, stderr=log
+            )
+        try:
+            if self._wait:
+                self.wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        finally:
+            self.process.kill()
+            self._last_log = self.log()
+            self._folder.cleanup()
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + self._ready_seconds
+        while "Radixmesh is ready" not in self.log():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"the mesh did not start:\n{self.log()}")
+            time.sleep(0.05)
+
+    def pids(self):
+        """The process id of each running service, by name."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess, ValueError):
+                command = child.cmdline()
+                found[command[command.index("run") + 1]] = child.pid
+        return found
+
+    def log(self):
+        """All that the supervisor and its services have written."""
+        return self._log.read_text(errors="replace") if self._log.exists() else self._last_log
