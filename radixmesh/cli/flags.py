@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
 from typing import Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 from radixmesh.errors import CommandError
 from radixmesh.settings import ADDRESS, Flag, Rule, Service, Settings
@@ -28,6 +29,23 @@ def checked(kind: type, rule: Rule | None = None) -> Callable[[str], Any]:
         raise argparse.ArgumentTypeError(f"must be {rule.wanted}, not {text!r}")
 
     return convert
+
+
+def _is_url(text: str) -> bool:
+    parts = urlsplit(text)
+    plain = not (parts.query or parts.fragment or parts.username or parts.port == 0)
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and plain
+
+
+def add_url(parser: argparse.ArgumentParser) -> None:
+    default = f"http://{Settings.host}:{Settings.port}"
+    parser.add_argument(
+        "--url",
+        "--base-url",
+        type=checked(str, Rule(f"a URL such as {default}", _is_url)),
+        default=default,
+        help=f"the server's HTTP address (default: {default})",
+    )
 
 
 def flags_of(service: Service | None) -> Iterator[tuple[Field[Any], Flag]]:

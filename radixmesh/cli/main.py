@@ -1,13 +1,16 @@
 """Parse the command line and hand over. Commands import what they need only once chosen."""
 
 import argparse
+import os
 import sys
 from typing import NoReturn
 
 from radixmesh import __version__
-from radixmesh.cli import flags
+from radixmesh.cli import bench, flags
 from radixmesh.errors import CommandError
-from radixmesh.settings import SERVICES
+from radixmesh.settings import SERVICES, Rule
+
+_TEMPERATURE = Rule("a number from 0 to 2", lambda value: 0 <= value <= 2)
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,6 +34,26 @@ def build_parser() -> Parser:
         flags.add_settings(alone, service)
         alone.add_argument("--supervised", help=argparse.SUPPRESS)
         alone.set_defaults(handler=_run, parser=alone)
+
+    chat = commands.add_parser("chat", help="chat with a running server")
+    flags.add_url(chat)
+    chat.add_argument("--system", metavar="TEXT", help="a system message to begin with")
+    chat.add_argument(
+        "--temperature",
+        type=flags.checked(float, _TEMPERATURE),
+        metavar="N",
+        help="0 is greedy (default: the model's)",
+    )
+    chat.add_argument(
+        "--max-tokens", type=flags.checked(int), metavar="N", help="most tokens in an answer"
+    )
+    chat.set_defaults(handler=_chat, parser=chat)
+
+    measure = commands.add_parser(
+        "bench", help="measure a running server", argument_default=argparse.SUPPRESS
+    )
+    bench.add_arguments(measure)
+    measure.set_defaults(handler=bench.run, parser=measure)
     return parser
 
 
@@ -46,6 +69,14 @@ def _run(arguments: argparse.Namespace) -> None:
     run(arguments.service, flags.read_settings(arguments, arguments.service), arguments.supervised)
 
 
+def _chat(arguments: argparse.Namespace) -> None:
+    from radixmesh.cli.chat import chat
+
+    options = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    given = {name: value for name, value in options.items() if value is not None}
+    chat(arguments.url, arguments.system, given)
+
+
 def main() -> None:
     arguments, unknown = build_parser().parse_known_args()
     if unknown:
@@ -56,3 +87,5 @@ def main() -> None:
         sys.exit(f"radixmesh: error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)  # The reader has gone, so flushing at exit would fail too.

@@ -1,6 +1,7 @@
 """`radixmesh run`: the process around one service."""
 
 import asyncio
+import ctypes
 import importlib
 import logging
 import os
@@ -26,6 +27,8 @@ _LIFELINE = 0
 """Under a supervisor, standard input is a socket to it: it closes if the supervisor dies, and
 carries the cause of a failed start back."""
 
+_PR_SET_PDEATHSIG = 1
+
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +38,9 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: _exit(0))
     if socket_folder:
+        if sys.platform == "linux":
+            # Even a stopped process must wake to see its supervisor's death.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT.value)
         threading.Thread(target=_die_with_supervisor, args=[socket_folder], daemon=True).start()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

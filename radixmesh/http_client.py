@@ -1,0 +1,112 @@
+"""What `radixmesh chat` and `radixmesh bench` need to talk to an OpenAI-compatible server."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from radixmesh.errors import CommandError
+
+_MAX_EVENT_BYTES = 16 << 20
+
+
+class Server:
+    """A server at `url`, with or without /v1. Every failure of a call is a CommandError."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        headers = {"Content-Type": "application/json"}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        self._session = aiohttp.ClientSession(
+            headers=headers,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def call(
+        self, path: str, body: bytes | None = None
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """POST `body`, or GET without one, and give the body of a successful response."""
+        method = "GET" if body is None else "POST"
+        try:
+            async with self._session.request(method, self.url + path, data=body) as response:
+                if response.status != 200:
+                    cause = _message_of(await response.content.read(1 << 16))
+                    raise CommandError(f"{path} answered {response.status}: {cause}")
+                yield response.content
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise CommandError(
+                f"cannot connect to {self.url}: start `radixmesh serve`, or check --url"
+            ) from error
+        except aiohttp.ClientError as error:
+            raise CommandError(f"the connection to {self.url} broke: {error}") from error
+
+    async def get(self, path: str) -> dict[str, Any]:
+        async with self.call(path) as content:
+            return _object(await content.read())
+
+    async def first_model(self) -> str:
+        match await self.get("/v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        raise CommandError(f"{self.url}/v1/models lists no model")
+
+
+class Completion:
+    """Reads the server-sent events of one streamed completion or chat completion."""
+
+    def __init__(self) -> None:
+        self.usage: dict[str, Any] = {}
+        self.finish_reason: str | None = None
+        self._partial_line = b""
+
+    def feed(self, data: bytes) -> list[str]:
+        """The text of each event with output that `data` completes."""
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if len(self._partial_line) > _MAX_EVENT_BYTES:
+            raise CommandError(f"the server sent an event of over {_MAX_EVENT_BYTES} bytes")
+        events = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+        texts = (self._read(event) for event in events if event not in (b"", b"[DONE]"))
+        return [text for text in texts if text]
+
+    def close(self) -> None:
+        """A stream that was cut off must not pass for a whole one."""
+        if self.finish_reason is None:
+            raise CommandError("the stream ended before the completion did")
+
+    def _read(self, data: bytes) -> str:
+        event = _object(data)
+        if event.get("error"):
+            raise CommandError(f"the stream failed: {_message_of(data)}")
+        if isinstance(usage := event.get("usage"), dict):
+            self.usage = usage
+        match event.get("choices"):
+            case [dict(choice), *_]:
+                self.finish_reason = choice.get("finish_reason") or self.finish_reason
+                delta = choice.get("delta") or {}
+                text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
+                return str(text or "")
+        return ""
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(data), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise CommandError(f"the server sent {data[:80]!r} where a JSON object belongs")
+
+
+def _message_of(data: bytes) -> str:
+    try:
+        return str(json.loads(data)["error"]["message"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return data[:200].decode(errors="replace").strip() or "no reason given"
