@@ -157,7 +157,7 @@ class Sequence(_message.Message):
     output: _builtins.bytes
     """Array of the tokens generated so far. They count towards max_tokens and are not sent again."""
     max_tokens: _builtins.int
-    """At least 1, and more than the length of `output`."""
+    """More than the length of `output`. With the prompt, it must fit the context and the pool."""
     cache_key: _builtins.bytes
     """Sequences share cached pages only if this is equal: a digest of weights id and cache salt."""
     seconds_left: _builtins.float
@@ -192,7 +192,7 @@ Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """What one step changed. Applied in the order of the fields."""
+    """What one or more steps changed. Applied in the order of the fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

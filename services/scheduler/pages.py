@@ -1,0 +1,106 @@
+"""Who has which page of the KV pool: a slot, the prefix cache, or nobody."""
+
+from __future__ import annotations
+
+from array import array
+
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.scheduler.radix_tree import Node, RadixTree, Rank
+from radixmesh.services.scheduler.sequence import Sequence
+
+
+class LeakError(Exception):
+    """Pages or slots are missing although nothing runs."""
+
+
+class _Table:
+    """A slot's pages. The tree covers the first `node.end`; the slot owns the rest."""
+
+    __slots__ = ("duplicates", "node", "pages")
+
+    def __init__(self, node: Node, pages: array[int]) -> None:
+        self.node = node
+        self.pages = pages
+        # Own pages among the covered ones: the tree had those tokens already.
+        self.duplicates = array("i")
+
+
+class PagePool:
+    def __init__(self, capacity: Capacity, eviction: Rank, reuse_prefixes: bool) -> None:
+        self.page_size = capacity.page_size
+        self.num_pages = capacity.num_pages
+        self.tree = RadixTree(self.page_size, eviction)
+        self.free_pages = array("i", range(self.num_pages))
+        self.free_slots = list(reversed(range(capacity.num_slots)))
+        self._reuse_prefixes = reuse_prefixes
+        self._tables: dict[int, _Table] = {}
+
+    def available(self) -> int:
+        return len(self.free_pages) + self.tree.evictable_pages
+
+    def pages_for(self, positions: int) -> int:
+        return -(-positions // self.page_size)
+
+    def find_prefix(self, sequence: Sequence) -> Node:
+        """The last token is never a hit: it must be fed to give logits."""
+        return self.tree.match(sequence.cache_key, sequence.tokens[:-1].tobytes())
+
+    def cost(self, prefix: Node, positions: int) -> int:
+        """By how much `available` falls if a sequence of that length starts from `prefix`."""
+        return self.pages_for(positions) - prefix.end + self.tree.evictable_above(prefix)
+
+    def acquire(self, sequence: Sequence, prefix: Node) -> array[int]:
+        """Give `sequence` a slot and pages for its known tokens. Returns its page table."""
+        pages = self.tree.reuse(prefix)
+        pages += self._take(self.pages_for(len(sequence.tokens)) - prefix.end)
+        sequence.slot = self.free_slots.pop()
+        sequence.planned = prefix.end * self.page_size
+        sequence.room = len(pages) * self.page_size
+        self._tables[sequence.slot] = _Table(prefix, pages)
+        return pages
+
+    def grow(self, sequences: list[Sequence]) -> list[int]:
+        """Give each one more page. Returns the page writes."""
+        writes: list[int] = []
+        for sequence, page in zip(sequences, self._take(len(sequences)), strict=True):
+            pages = self._tables[sequence.slot].pages
+            writes += (sequence.slot, len(pages), page)
+            pages.append(page)
+            sequence.room += self.page_size
+        return writes
+
+    def share(self, sequence: Sequence, positions: int) -> None:
+        """Cache the full pages below `positions`, whose KV is written before any later step."""
+        table, size = self._tables[sequence.slot], self.page_size
+        begin, end = table.node.end, positions // size
+        if end > begin and self._reuse_prefixes:
+            tokens = sequence.tokens[begin * size : end * size].tobytes()
+            pages = table.pages[begin:end]
+            table.node, known = self.tree.insert(table.node, sequence.cache_key, tokens, pages)
+            if known:
+                table.duplicates += pages[:known]
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back the slot and pages, which no step in flight may name."""
+        table = self._tables.pop(sequence.slot)
+        self.free_pages += table.pages[table.node.end :] + table.duplicates
+        self.tree.unlock(table.node)
+        self.free_slots.append(sequence.slot)
+
+    def flush(self) -> None:
+        self.free_pages += self.tree.evict(self.tree.evictable_pages)
+
+    def check_unused(self) -> None:
+        if self._tables or self.available() != self.num_pages or self.tree.root.locks != 1:
+            raise LeakError(
+                f"nothing runs, yet {self.num_pages - self.available()} pages, "
+                f"{len(self._tables)} slots and {self.tree.root.locks - 1} prefixes are held"
+            )
+
+    def _take(self, count: int) -> array[int]:
+        if count > len(self.free_pages):
+            self.free_pages += self.tree.evict(count - len(self.free_pages))
+        rest = len(self.free_pages) - count
+        pages = self.free_pages[rest:]
+        del self.free_pages[rest:]
+        return pages

@@ -1,0 +1,79 @@
+"""One step: its plan as it is built, and what is needed to read its result."""
+
+from __future__ import annotations
+
+from array import array
+from struct import Struct
+
+from radixmesh.arrays import ADVANCE
+from radixmesh.mesh.v1.worker_pb2 import Plan, Result
+from radixmesh.services.scheduler.sequence import ProtocolError, Sequence
+
+_pack_span = Struct("<4i").pack
+
+
+class Step:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.fed_tokens = 0
+        self.advanced_tokens = 0
+        # The sequences that get a token, in the order of the spans.
+        self.samplers: list[Sequence] = []
+        # Sequences whose slot and pages are free once this step is acknowledged.
+        self.releases: list[Sequence] = []
+        # The device's wait before such a step is nobody's fault.
+        self.follows_rest = False
+        self._plan = Plan(step=number)
+        self._page_writes = array("i")
+        self._spans: list[bytes] = []
+        self._tokens = array("i")
+
+    @property
+    def size(self) -> int:
+        return self.fed_tokens + self.advanced_tokens
+
+    def admit(self, sequence: Sequence, pages: array[int], indices: array[int]) -> None:
+        """Hand the worker a slot's parameters and page table. `indices` counts up from 0."""
+        slot = sequence.slot
+        sequence.advance_span = _pack_span(slot, ADVANCE, 1, 1)
+        admission = self._plan.admissions.add()
+        admission.slot = slot
+        admission.sampling.CopyFrom(sequence.sampling)
+        writes = array("i", (slot,)) * (3 * len(pages))
+        writes[1::3] = indices[: len(pages)]
+        writes[2::3] = pages
+        self._page_writes += writes
+
+    def write_pages(self, writes: list[int]) -> None:
+        self._page_writes.fromlist(writes)
+
+    def advance(self, sequences: list[Sequence]) -> None:
+        self._spans += [sequence.advance_span for sequence in sequences]
+        self.samplers += sequences
+        self.advanced_tokens += len(sequences)
+
+    def feed(self, sequence: Sequence, start: int, end: int) -> None:
+        """Feed known tokens, and sample if they are the last."""
+        samples = end == len(sequence.tokens)
+        self._spans.append(_pack_span(sequence.slot, start, end - start, samples))
+        self._tokens += sequence.tokens[start:end]
+        self.fed_tokens += end - start
+        if samples:
+            self.samplers.append(sequence)
+
+    def seal(self) -> Plan:
+        plan = self._plan
+        plan.page_writes = self._page_writes.tobytes()
+        plan.spans = b"".join(self._spans)
+        plan.tokens = self._tokens.tobytes()
+        return plan
+
+    def read(self, result: Result) -> zip[tuple[Sequence, int]]:
+        """Each token of `result`, with its sequence."""
+        tokens = result.tokens
+        if result.step != self.number or len(tokens) != 4 * len(self.samplers):
+            raise ProtocolError(
+                f"step {self.number} should give {len(self.samplers)} tokens, "
+                f"but the worker sent {len(tokens) / 4:g} for step {result.step}"
+            )
+        return zip(self.samplers, array("i", tokens), strict=True)

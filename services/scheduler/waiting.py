@@ -1,0 +1,109 @@
+"""The sequences that wait for a slot, and the policies that order them."""
+
+import random
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from radixmesh.services.scheduler.radix_tree import Node
+from radixmesh.services.scheduler.sequence import Sequence
+
+WINDOW = 128
+"""A policy orders this many of the oldest waiters, which bounds its cost in a step."""
+
+PATIENCE = 16
+"""How many sequences may overtake the oldest waiter before it goes first."""
+
+CACHE_AWARE_POLICIES = ("lpm", "dfs-weight")
+
+Policy = Callable[[list[Sequence]], list[Sequence]]
+"""Takes waiters, oldest first, and returns them in the order in which they should start."""
+
+FindPrefix = Callable[[Sequence], Node]
+
+
+def make_policy(name: str, find_prefix: FindPrefix, seed: int) -> Policy:
+    generator = random.Random(seed)
+    policies: dict[str, Policy] = {
+        "fcfs": lambda waiters: waiters,
+        "lpm": lambda waiters: sorted(waiters, key=lambda one: -find_prefix(one).end),
+        "dfs-weight": lambda waiters: _heaviest_subtree_first(waiters, find_prefix),
+        "lof": lambda waiters: sorted(waiters, key=lambda one: len(one.tokens) - one.limit),
+        "random": lambda waiters: generator.sample(waiters, len(waiters)),
+    }
+    return policies[name]
+
+
+def _heaviest_subtree_first(waiters: list[Sequence], find_prefix: FindPrefix) -> list[Sequence]:
+    # A match may split a node, so paths are read only after the last one.
+    prefixes = {waiter: find_prefix(waiter) for waiter in waiters}
+    paths: dict[Node, list[Node]] = {}
+    weights: Counter[Node] = Counter()
+    for prefix, count in Counter(prefixes.values()).items():
+        path = paths[prefix] = []
+        node = prefix
+        while node.parent is not node:
+            path.append(node)
+            weights[node] += count
+            node = node.parent
+    ranks = {node: rank for rank, (node, _) in enumerate(weights.most_common())}
+    # The closing rank is above all others, so a node's own waiters follow its children's.
+    keys = {
+        prefix: [*(ranks[node] for node in reversed(path)), len(ranks)]
+        for prefix, path in paths.items()
+    }
+    return sorted(waiters, key=lambda waiter: keys[prefixes[waiter]])
+
+
+class WaitingQueue:
+    """Preempted sequences go first, then the rest in the policy's order."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._preempted: OrderedDict[Sequence, None] = OrderedDict()
+        self._arrived: OrderedDict[Sequence, None] = OrderedDict()
+        # Kept while the queue stands still, so that a full pool costs no sorting.
+        self._order: deque[Sequence] = deque()
+        self._changed = False
+        self._overtakes = 0
+
+    def __len__(self) -> int:
+        return len(self._preempted) + len(self._arrived)
+
+    def add(self, sequence: Sequence) -> None:
+        (self._preempted if sequence.preemptions else self._arrived)[sequence] = None
+        self._changed = True
+
+    def discard(self, sequence: Sequence) -> None:
+        self._preempted.pop(sequence, None)
+        self._arrived.pop(sequence, None)
+        if not self._arrived:
+            self._order.clear()
+            self._overtakes = 0
+
+    def take_while(self, admit: Callable[[Sequence], bool]) -> None:
+        """Remove sequences in order until `admit` declines one. Nobody passes that one."""
+        for sequence in self._in_order():
+            if not admit(sequence):
+                return
+            if sequence in self._arrived:
+                overtook = sequence is not next(iter(self._arrived))
+                self._overtakes = self._overtakes + 1 if overtook else 0
+            self.discard(sequence)
+            self._changed = True
+
+    def _in_order(self) -> Iterator[Sequence]:
+        if self._changed:
+            self._order.clear()
+            self._changed = False
+        while self._preempted:
+            yield next(iter(self._preempted))
+        while self._arrived:
+            if self._overtakes >= PATIENCE:
+                yield next(iter(self._arrived))
+            elif not self._order:
+                self._order.extend(self._policy(list(islice(self._arrived, WINDOW))))
+            elif self._order[0] in self._arrived:
+                yield self._order[0]
+            else:
+                self._order.popleft()

@@ -1,0 +1,124 @@
+"""A worker without a model, which shows any stale or misplaced KV as a wrong token.
+
+Each KV cell holds a hash of the tokens up to its position. A token is derived from every cell
+that the slot's page table leads to.
+"""
+
+import zlib
+from array import array
+
+import numpy as np
+
+from radixmesh.arrays import ADVANCE, pack, unpack
+from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo, Sampling
+from radixmesh.mesh.v1.worker_pb2 import Result
+
+VOCABULARY = 23
+MODEL = ModelInfo(path="fake", device="cuda", vocab_size=VOCABULARY, context_length=4096)
+
+
+def capacity(page_size=4, num_pages=64, num_slots=8, max_feed_tokens=32):
+    return Capacity(
+        page_size=page_size,
+        num_pages=num_pages,
+        num_slots=num_slots,
+        max_feed_tokens=max_feed_tokens,
+    )
+
+
+def next_cell(previous, token):
+    return zlib.crc32(token.to_bytes(4, "little"), previous) >> 1
+
+
+def draw(cells, seed):
+    return zlib.crc32(array("i", cells), seed) % VOCABULARY
+
+
+def logprob_at(position, token):
+    return -float(position * VOCABULARY + token)
+
+
+def expected_output(order):
+    """What `order` generates when it runs alone, with no pages and no cache."""
+    tokens = unpack(order.prompt).tolist() + unpack(order.output).tolist()
+    cells, output = [0], []
+    for token in tokens:
+        cells.append(next_cell(cells[-1], token))
+    for _ in range(order.max_tokens - len(order.output) // 4):
+        output.append(draw(cells[1:], order.sampling.seed))
+        if output[-1] in order.stop_token_ids:
+            break
+        cells.append(next_cell(cells[-1], output[-1]))
+    return output
+
+
+class Slot:
+    def __init__(self):
+        self.table = {}
+        self.sampling = None
+        self.length = 0
+        self.token = None
+
+
+class FakeWorker:
+    def __init__(self, capacity, busy_seconds=0.01):
+        self.capacity = capacity
+        self.busy_seconds = busy_seconds
+        self.cells = np.full((capacity.num_pages, capacity.page_size), -1, np.int32)
+        self.slots = [Slot() for _ in range(capacity.num_slots)]
+        self.steps = 0
+
+    def run(self, plan):
+        assert plan.step == self.steps
+        self.steps += 1
+        for admission in plan.admissions:
+            slot = self.slots[admission.slot]
+            slot.sampling, slot.token = Sampling(), None
+            slot.sampling.CopyFrom(admission.sampling)
+        for number, index, page in unpack(plan.page_writes).reshape(-1, 3).tolist():
+            assert 0 <= page < self.capacity.num_pages
+            self.slots[number].table[index] = page
+        spans = unpack(plan.spans).reshape(-1, 4).tolist()
+        self._write(spans, unpack(plan.tokens).tolist())
+        result = Result(step=plan.step, busy_seconds=self.busy_seconds, idle_seconds=0.001)
+        result.counts = pack(logits for *_, logits in spans)
+        result.tokens = pack(self._sample(span[0], result) for span in spans if span[3])
+        return result
+
+    def _write(self, spans, known):
+        assert spans
+        assert len({span[0] for span in spans}) == len(spans)
+        assert len(known) <= self.capacity.max_feed_tokens
+        feeds = [span[1] != ADVANCE for span in spans]
+        assert feeds == sorted(feeds), "advancing spans come first"
+        written = set()
+        for number, start, count, logits in spans:
+            slot = self.slots[number]
+            if start == ADVANCE:
+                assert (count, logits) == (1, 1)
+                assert slot.token is not None, "nothing was sampled to advance from"
+                start, tokens = slot.length, [slot.token]
+            else:
+                assert 0 < count <= len(known)
+                tokens, known = known[:count], known[count:]
+            cell = int(self.cells[self._locate(slot, start - 1)]) if start else 0
+            for position, token in enumerate(tokens, start):
+                place = self._locate(slot, position)
+                assert place not in written, "two spans write one cell"
+                written.add(place)
+                self.cells[place] = cell = next_cell(cell, token)
+            slot.length, slot.token = start + count, None
+        assert not known
+
+    def _locate(self, slot, position):
+        index, offset = divmod(position, self.capacity.page_size)
+        return slot.table[index], offset
+
+    def _sample(self, number, result):
+        slot = self.slots[number]
+        pages = [slot.table[i] for i in range(-(-slot.length // self.capacity.page_size))]
+        cells = self.cells[pages].ravel()[: slot.length]
+        slot.token = draw(cells.tobytes(), slot.sampling.seed)
+        if slot.sampling.HasField("top_logprobs"):
+            result.logprobs.add(logprob=logprob_at(slot.length, slot.token))
+        return slot.token

@@ -1,0 +1,224 @@
+"""Drives the scheduler's core against the fake worker, and checks all that comes out."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+from radixmesh.arrays import pack, unpack
+from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.services.scheduler.core import Scheduler
+from radixmesh.services.scheduler.sequence import Client
+from radixmesh.services.scheduler.waiting import CACHE_AWARE_POLICIES
+from radixmesh.settings import Settings
+from tests.scheduler.fake_worker import (
+    MODEL,
+    VOCABULARY,
+    FakeWorker,
+    capacity,
+    expected_output,
+    logprob_at,
+)
+
+POLICIES = ("fcfs", "lpm", "dfs-weight", "lof", "random")
+
+
+def order(id, prompt, max_tokens=4, output=(), seed=0, logprobs=False, **fields):
+    sampling = {"seed": seed, "top_p": 1, "top_logprobs": 0 if logprobs else None}
+    return pb.Sequence(
+        id=id,
+        prompt=pack(prompt),
+        output=pack(output),
+        max_tokens=max_tokens,
+        **{"sampling": sampling} | fields,
+    )
+
+
+@dataclass
+class Record:
+    """What a client has heard of one sequence."""
+
+    order: pb.Sequence
+    tokens: list = field(default_factory=list)
+    cached_tokens: int | None = None
+    ended: pb.Ended | None = None
+    cancelled: bool = False
+
+    @property
+    def live(self):
+        return self.ended is None and not self.cancelled
+
+    def check(self):
+        if self.ended is not None and self.ended.message:
+            assert not self.tokens
+            return
+        expected = expected_output(self.order)
+        assert self.tokens == expected[: len(self.tokens)], "wrong tokens"
+        if self.cancelled or self.ended.reason == pb.END_REASON_DEADLINE:
+            return
+        assert self.tokens == expected
+        stopped = expected[-1] in self.order.stop_token_ids
+        assert self.ended.reason == (pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH)
+
+
+def hear(records, progress):
+    """Add `progress` to `records`, a dictionary by id."""
+    for started in progress.started:
+        record = records[started.id]
+        assert record.cached_tokens is None
+        assert started.cached_tokens <= len(record.order.prompt) // 4
+        record.cached_tokens = started.cached_tokens
+    logprobs = deque(progress.logprobs)
+    for id, token in zip(progress.sequence_ids, progress.token_ids, strict=True):
+        record = records[id]
+        assert record.live
+        assert record.cached_tokens is not None
+        if record.order.sampling.HasField("top_logprobs"):
+            position = len(record.order.prompt + record.order.output) // 4 + len(record.tokens)
+            assert logprobs.popleft().logprob == logprob_at(position, token)
+        record.tokens.append(token)
+    assert not logprobs
+    for ended in progress.ended:
+        assert records[ended.id].live
+        records[ended.id].ended = ended
+
+
+class Rig:
+    """A core, a worker and the link between them, moved by hand."""
+
+    def __init__(self, capacity, model=MODEL, busy_seconds=0.01, **flags):
+        self.core = Scheduler(Settings(**flags), model, capacity)
+        self.worker = FakeWorker(capacity, busy_seconds)
+        self.clients = {Client(): {} for _ in range(2)}
+        self.records = []
+        self.plans = []
+        self.in_flight = deque()
+        self.now = 0.0
+
+    def submit(self, order, link=0):
+        client = list(self.clients)[link]
+        record = self.clients[client][order.id] = Record(order)
+        self.records.append(record)
+        self.core.submit(client, order, self.now)
+        return record
+
+    def cancel(self, id, link=0):
+        self.listen()
+        client = list(self.clients)[link]
+        self.core.cancel(client, id)
+        if (record := self.clients[client].get(id)) and record.live:
+            record.cancelled = True
+
+    def flush(self):
+        return self.core.execute(pb.Command(kind=pb.COMMAND_KIND_FLUSH_CACHE))
+
+    def turn(self):
+        self.core.expire(self.now)
+        while (plan := self.core.plan(self.now)) is not None:
+            busy = {slot for p in self.in_flight for slot in unpack(p.spans)[::4].tolist()}
+            assert not busy & {admission.slot for admission in plan.admissions}, "slot in use"
+            self.plans.append(plan)
+            self.in_flight.append(plan)
+        self.listen()
+        self.core.check_for_leaks()
+
+    def listen(self):
+        for client, records in self.clients.items():
+            if (progress := client.take_progress()) is not None:
+                hear(records, progress)
+
+    def acknowledge(self):
+        self.now += self.worker.busy_seconds
+        self.core.apply(self.worker.run(self.in_flight.popleft()))
+
+    def step(self, count=1):
+        self.turn()
+        for _ in range(count):
+            self.acknowledge()
+            self.turn()
+
+    def finish(self):
+        """Run until idle, then check every sequence and the pool."""
+        self.turn()
+        for _ in range(20_000):
+            if not self.in_flight:
+                break
+            self.step()
+        assert not any(record.live for record in self.records), "a sequence is stuck"
+        for record in self.records:
+            record.check()
+        self.records = []
+        stats = self.core.stats()
+        assert (stats.running, stats.waiting, stats.held_pages) == (0, 0, 0)
+        assert stats.free_pages + stats.evictable_pages == self.worker.capacity.num_pages
+        return stats
+
+
+def random_rig(rng):
+    page_size = rng.choice([1, 2, 3, 4, 16])
+    policy = rng.choice(POLICIES)
+    return Rig(
+        capacity(
+            page_size,
+            num_pages=-(-rng.choice([40, 100, 200, 600]) // page_size),
+            num_slots=rng.choice([1, 3, 8, 32]),
+            max_feed_tokens=rng.choice([1, 5, 16, 37, 512]),
+        ),
+        schedule_policy=policy,
+        radix_eviction_policy=rng.choice(["lru", "lfu"]),
+        disable_radix_cache=policy not in CACHE_AWARE_POLICIES and rng.random() < 0.2,
+        disable_overlap_schedule=rng.random() < 0.2,
+        max_queued_requests=rng.choice([4, 8192, 8192]),
+    )
+
+
+def random_order(rng, id, histories, pool_tokens):
+    """Often a relative of an earlier sequence: the same prompt, a branch, or its next turn."""
+    history = rng.choice(histories)
+    prompt = history[: rng.choice([len(history), rng.randint(0, len(history))])]
+    prompt = prompt + [rng.randrange(VOCABULARY) for _ in range(rng.choice([0, 0, 1, 7, 30]))]
+    prompt = prompt[: pool_tokens - 1] or [0]
+    made = order(
+        id,
+        prompt,
+        max_tokens=min(rng.choice([1, 2, 9, 40, 90]), pool_tokens - len(prompt)),
+        seed=rng.randrange(2),
+        logprobs=rng.random() < 0.3,
+        stop_token_ids=rng.sample(range(VOCABULARY), rng.choice([0, 0, 1])),
+        cache_key=rng.choice([b"a", b"a", b"a", b"b"]),
+        seconds_left=rng.random() if rng.random() < 0.1 else None,
+    )
+    output = expected_output(made)
+    histories += [prompt, prompt + output]
+    if rng.random() < 0.15:
+        made.output = pack(output[: rng.randrange(len(output))])
+    return made
+
+
+def simulate(seed, events=200):
+    """One seeded run. Returns the final stats."""
+    rng = random.Random(seed)
+    rig = random_rig(rng)
+    pool = rig.worker.capacity
+    histories, ids = [[]], [0, 0]
+    arrivals = rng.choice([0.03, 0.1, 0.3])
+    for _ in range(events):
+        link = rng.randrange(2)
+        if rng.random() < arrivals:
+            ids[link] += 1
+            rig.submit(
+                random_order(rng, ids[link], histories, pool.num_pages * pool.page_size), link
+            )
+        elif rng.random() < 0.04:
+            rig.cancel(ids[link] - rng.randint(0, min(ids[link], 4)), link)
+        elif rng.random() < 0.03:
+            rig.listen()
+            assert bool(rig.flush().error) == any(record.live for record in rig.records)
+        elif rig.in_flight:
+            rig.worker.busy_seconds = rng.choice([0.001, 0.01])
+            rig.acknowledge()
+        if rng.random() < 0.8:
+            rig.turn()
+    stats = rig.finish()
+    assert not rig.flush().error
+    assert sorted(rig.core._pool.free_pages) == list(range(pool.num_pages))
+    return stats
