@@ -18,14 +18,16 @@ PROTOCOL = 1
 MAX_FRAME_BYTES = 256 << 20
 """A larger frame would end the whole stream, so the gateway's limits keep far below this."""
 
-_MERGED_FRAME_BYTES = 256 << 10
+_MERGED_FRAME_BYTES = 1 << 20
 
 _SIZE_OPTIONS = [
     ("grpc.max_send_message_length", MAX_FRAME_BYTES),
-    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+    # A burst of prompts should not have to wait for the flow-control window to grow.
+    ("grpc.http2.lookahead_bytes", 8 << 20),
 ]
 _CHANNEL_OPTIONS = [
     *_SIZE_OPTIONS,
+    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.min_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 200),
@@ -57,10 +59,14 @@ def dial(address: str) -> grpc.aio.Channel:
 
 @asynccontextmanager
 async def listen(
-    address: str, register: Callable[[grpc.aio.Server], None]
+    address: str,
+    register: Callable[[grpc.aio.Server], None],
+    max_message_bytes: int = MAX_FRAME_BYTES,
 ) -> AsyncIterator[grpc.aio.Server]:
     """Serve what `register` adds, until the block ends."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(
+        options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+    )
     register(server)
     try:
         server.add_insecure_port(address)

@@ -68,6 +68,9 @@ class Settings:
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "take unset sampling values from generation_config.json, or not", "gateway"
     )
+    recovery_timeout: float = _flag(
+        120.0, "seconds that requests wait for a lost service to come back", "gateway"
+    )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")
     port: int = _flag(30000, "HTTP port", "gateway", rule=_PORT)

@@ -50,7 +50,7 @@ class GenerateBatchRequest(_message.Message):
     CANCELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submits(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateRequest]:
-        """These reach the scheduler together. Each needs a request_id that no running request on this
+        """These reach the scheduler in order. Each needs a request_id that no running request on this
         stream has.
         """
 
@@ -113,7 +113,7 @@ class GenerateRequest(_message.Message):
     """Empty, or the name of the served model."""
     text: _builtins.str
     n: _builtins.int
-    """How many choices to generate; 1 if unset."""
+    """How many choices to generate. Only 1, the default, is supported so far."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if this is equal."""
     @_builtins.property
@@ -166,7 +166,9 @@ class Tokens(_message.Message):
 
     IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of fixed width, so that a long prompt is copied, not decoded."""
+
     def __init__(
         self,
         *,
@@ -410,7 +412,7 @@ class GenerateResponse(_message.Message):
     def timings(self) -> Global___Timings: ...
     @_builtins.property
     def error(self) -> Global___Error:
-        """Only in GenerateBatch. It ends the request."""
+        """Only in GenerateBatch. It is the last response to the submit that caused it."""
 
     def __init__(
         self,

@@ -62,7 +62,10 @@ class TextSequence(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sequence(self) -> _scheduler_pb2.Sequence:
-        """Its output so far is replayed in silence: that text counts as sent."""
+        """Its output so far is replayed in silence: that text counts as sent.
+        Its id is odd exactly if it asks for logprobs. That tells whose logprobs a Progress holds, even
+        when the sequence has been cancelled and forgotten.
+        """
 
     @_builtins.property
     def options(self) -> Global___TextOptions: ...
@@ -90,13 +93,16 @@ class TextOptions(_message.Message):
     INCLUDE_STOP_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     SKIP_TEXT_FIELD_NUMBER: _builtins.int
-    WHOLE_FIELD_NUMBER: _builtins.int
+    CHUNKS_PER_SECOND_FIELD_NUMBER: _builtins.int
     include_stop: _builtins.bool
     """Keep the stop string, or the text of the stop token."""
     keep_special_tokens: _builtins.bool
     skip_text: _builtins.bool
-    whole: _builtins.bool
-    """Nobody reads along, so chunks between the first and the last may be few."""
+    chunks_per_second: _builtins.int
+    """How many chunks a second the gateway can afford, over the whole link, if all sequences are of
+    this one's kind. Beyond that, tokens wait and share a chunk; a first or last chunk never waits.
+    0 is no limit.
+    """
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -106,11 +112,11 @@ class TextOptions(_message.Message):
         include_stop: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
         skip_text: _builtins.bool = ...,
-        whole: _builtins.bool = ...,
+        chunks_per_second: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_strings", b"stop_strings", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_strings", b"stop_strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,10 +208,13 @@ class ScoredToken(_message.Message):
     PIECE_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.bytes
     logprob: _builtins.float
     """Always finite."""
+    text_offset: _builtins.int
+    """How many characters the sequence's earlier output tokens made. Not set in `top`."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]: ...
     def __init__(
@@ -215,10 +224,11 @@ class ScoredToken(_message.Message):
         piece: _builtins.bytes = ...,
         logprob: _builtins.float = ...,
         top: _abc.Iterable[Global___ScoredToken] | None = ...,
+        text_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob", b"logprob", "piece", b"piece", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob", b"logprob", "piece", b"piece", "text_offset", b"text_offset", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
