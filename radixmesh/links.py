@@ -1,6 +1,7 @@
 """The gRPC plumbing that every link between services shares."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -12,11 +13,15 @@ from google.protobuf.message import Message
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Hello
 
+log = logging.getLogger(__name__)
+
 PROTOCOL = 1
 """The version of protos/radixmesh/mesh/v1. Raise it with any change of meaning."""
 
 MAX_FRAME_BYTES = 256 << 20
 """A larger frame would end the whole stream, so the gateway's limits keep far below this."""
+
+RETRY_SECONDS = 0.05
 
 _MERGED_FRAME_BYTES = 1 << 20
 
@@ -36,6 +41,9 @@ _CHANNEL_OPTIONS = [
 ]
 # With gRPC's default, a second server would silently share a busy port.
 _SERVER_OPTIONS = [*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
+
+BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+"""What reading or writing raises once the other end is gone."""
 
 Frame = TypeVar("Frame", bound=Message)
 
@@ -121,3 +129,20 @@ async def until_first_ends(*jobs: Awaitable[None]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def keep_linked(peer: str, link: Callable[[], Awaitable[None]]) -> None:
+    """Run `link` again whenever it ends or breaks, until cancelled."""
+    while True:
+        pause = RETRY_SECONDS
+        try:
+            await link()
+        except (LinkError, *BROKEN) as error:
+            if isinstance(error, grpc.aio.AioRpcError):
+                refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+                cause = error.details()
+            else:
+                refused, cause = isinstance(error, LinkError), str(error)
+            log.log(logging.ERROR if refused else logging.DEBUG, "link to %s: %s", peer, cause)
+            pause = 5 if refused else pause
+        await asyncio.sleep(pause)

@@ -1,0 +1,97 @@
+"""The detokenizer's core, with no I/O: orders pass to the right, and tokens to the left as text."""
+
+from collections import OrderedDict
+
+from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
+from radixmesh.mesh.v1.scheduler_pb2 import Orders, Progress, Updates
+from radixmesh.services.detokenizer.pieces import Pieces
+from radixmesh.services.detokenizer.sequence import Sequence
+
+BURST_SECONDS = 0.02
+"""How much unspent budget a link saves up, and so the longest burst of work for the gateway."""
+
+
+class Filter:
+    """The sequences of one link.
+
+    A chunk costs the gateway far more than a token does, so chunks are rationed. The budget grows
+    with time, and goes to the sequences that have waited longest. First and last chunks are free.
+    """
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._live: dict[int, Sequence] = {}
+        self._with_stops: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._spent_until = float("-inf")
+
+    @property
+    def holds_tokens(self) -> bool:
+        """If so, `release` has work to do once the budget has grown."""
+        return bool(self._waiting)
+
+    def forward(self, orders: TextOrders) -> Orders:
+        onward = Orders(cancels=orders.cancels, commands=orders.commands)
+        for submit in orders.submits:
+            sequence = Sequence(submit, self._pieces)
+            self._live[sequence.id] = sequence
+            if sequence.has_stops:
+                self._with_stops[sequence.id] = sequence
+            onward.submits.append(submit.sequence)
+        for sequence_id in orders.cancels:
+            self._forget(sequence_id)
+        return onward
+
+    def translate(self, updates: Updates, now: float) -> tuple[TextUpdates, list[int]]:
+        """What to tell the gateway, and the sequences that met a stop string."""
+        out = TextUpdates(replies=updates.replies)
+        urgent: dict[int, Sequence] = {}
+        for progress in updates.progress:
+            self._apply(progress, urgent)
+        stopped = []
+        for sequence in self._with_stops.values():
+            if sequence.token_ids and not sequence.ended:
+                sequence.read()
+                if sequence.ended:
+                    urgent[sequence.id] = sequence
+                    stopped.append(sequence.id)
+        for sequence in urgent.values():
+            sequence.write_chunk(out)
+            self._waiting.pop(sequence.id, None)
+            if sequence.ended:
+                self._forget(sequence.id)
+        self.release(out, now)
+        return out, stopped
+
+    def release(self, out: TextUpdates, now: float) -> None:
+        """Add as many waiting chunks to `out` as the budget allows."""
+        self._spent_until = max(self._spent_until, now - BURST_SECONDS)
+        while self._waiting and self._spent_until <= now:
+            _, sequence = self._waiting.popitem(last=False)
+            sequence.write_chunk(out)
+            self._spent_until += sequence.chunk_seconds
+
+    def _apply(self, progress: Progress, urgent: dict[int, Sequence]) -> None:
+        live, waiting = self._live, self._waiting
+        for started in progress.started:
+            if sequence := live.get(started.id):
+                sequence.started = started
+                urgent[sequence.id] = sequence
+        ids = progress.sequence_ids[:]
+        for sequence_id, token_id in zip(ids, progress.token_ids[:], strict=True):
+            if sequence := live.get(sequence_id):
+                sequence.token_ids.append(token_id)
+                waiting[sequence_id] = sequence
+        if progress.logprobs:
+            scored_ids = [sequence_id for sequence_id in ids if sequence_id & 1]
+            for sequence_id, logprobs in zip(scored_ids, progress.logprobs, strict=True):
+                if sequence := live.get(sequence_id):
+                    sequence.logprobs.append(logprobs)
+        for ended in progress.ended:
+            if sequence := live.get(ended.id):
+                sequence.ended = ended
+                urgent[sequence.id] = sequence
+
+    def _forget(self, sequence_id: int) -> None:
+        for table in self._live, self._with_stops, self._waiting:
+            table.pop(sequence_id, None)

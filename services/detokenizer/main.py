@@ -1,0 +1,106 @@
+"""The detokenizer service: joins each gateway's link to a scheduler link of its own."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+import grpc
+
+from radixmesh import links
+from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
+from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
+    DetokenizerServicer,
+    add_DetokenizerServicer_to_server,
+)
+from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
+from radixmesh.mesh.v1.scheduler_pb2_grpc import SchedulerStub
+from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter
+from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
+from radixmesh.settings import Settings
+from radixmesh.startup import freeze_heap, phase
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    """Moves one link's frames through its filter."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._filter = Filter(pieces)
+        self.to_gateway = links.Outbox[TextUpdates]()
+        self.to_scheduler = links.Outbox[Orders]()
+        self._holding = asyncio.Event()
+
+    async def pass_orders(self, frames: AsyncIterator[TextOrders]) -> None:
+        async for orders in frames:
+            self.to_scheduler.put(self._filter.forward(orders))
+
+    async def pass_updates(self, frames: AsyncIterator[Updates]) -> None:
+        async for updates in frames:
+            out, stopped = self._filter.translate(updates, time.monotonic())
+            if out.chunks or out.replies:
+                self.to_gateway.put(out)
+            if stopped:
+                self.to_scheduler.put(Orders(cancels=stopped))
+            if self._filter.holds_tokens:
+                self._holding.set()
+
+    async def release_held(self) -> None:
+        """Steps release what waits. This does it when they are long, or have stopped."""
+        while True:
+            await self._holding.wait()
+            await asyncio.sleep(BURST_SECONDS / 2)
+            self._filter.release(out := TextUpdates(), time.monotonic())
+            if out.chunks:
+                self.to_gateway.put(out)
+            if not self._filter.holds_tokens:
+                self._holding.clear()
+
+
+class Detokenizer(DetokenizerServicer):
+    def __init__(self, pieces: Pieces, scheduler: grpc.aio.Channel) -> None:
+        self._pieces = pieces
+        self._scheduler = SchedulerStub(scheduler)
+
+    async def Link(  # type: ignore[override]
+        self,
+        frames: AsyncIterator[TextOrders],
+        context: grpc.aio.ServicerContext[TextOrders, TextUpdates],
+    ) -> None:
+        call = self._scheduler.Link(wait_for_ready=True)
+        try:
+            links.check_hello((await anext(frames, TextOrders())).hello)
+            await call.write(Orders(hello=Hello(protocol=links.PROTOCOL)))
+            updates = aiter(call)
+            if (greeting := await anext(updates, None)) is not None:
+                links.check_hello(greeting.hello)
+                relay = Relay(self._pieces.covering(greeting.hello.model.vocab_size))
+                await context.write(TextUpdates(hello=greeting.hello))
+                await links.until_first_ends(
+                    relay.pass_orders(frames),
+                    relay.pass_updates(updates),
+                    relay.release_held(),
+                    relay.to_scheduler.pump(call.write),
+                    relay.to_gateway.pump(context.write),
+                )
+        except links.LinkError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except links.BROKEN as error:
+            log.debug("a link broke: %s", error)
+            if isinstance(error, grpc.aio.AioRpcError):
+                await context.abort(error.code(), f"scheduler: {error.details()}")
+        finally:
+            call.cancel()
+
+
+async def serve(settings: Settings) -> None:
+    with phase("load vocabulary"):
+        pieces = load_pieces(settings)
+    freeze_heap()
+    async with links.dial(settings.scheduler_address) as scheduler:
+        register = partial(add_DetokenizerServicer_to_server, Detokenizer(pieces, scheduler))
+        async with links.listen(settings.detokenizer_address, register):
+            await asyncio.Future()

@@ -1,0 +1,105 @@
+"""One sequence in the detokenizer: tokens in, chunks out."""
+
+from radixmesh.arrays import unpack
+from radixmesh.mesh.v1.common_pb2 import TokenLogprobs
+from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextSequence, TextUpdates
+from radixmesh.mesh.v1.scheduler_pb2 import (
+    END_REASON_STOP_STRING,
+    END_REASON_STOP_TOKEN,
+    Ended,
+    Started,
+)
+from radixmesh.services.detokenizer.pieces import Pieces
+from radixmesh.services.detokenizer.text import TextStream
+
+_LOWEST_LOGPROB = -9999.0
+
+
+class Sequence:
+    def __init__(self, submit: TextSequence, pieces: Pieces) -> None:
+        options, sequence = submit.options, submit.sequence
+        self.id = sequence.id
+        self.chunk_seconds = 1 / rate if (rate := options.chunks_per_second) else 0.0
+        """The share of the link's budget that one chunk spends."""
+        self.token_ids: list[int] = []
+        """Those that no chunk has carried yet."""
+        self.logprobs: list[TokenLogprobs] = []
+        """Of the tokens not yet read, if they were asked for."""
+        self.started: Started | None = None
+        self.ended: Ended | None = None
+
+        stops = options.stop_strings[:]
+        self.has_stops = bool(stops)
+        self._include_stop = options.include_stop
+        self._skip_text = options.skip_text
+        self._pieces = pieces.all
+        self._stream = TextStream(
+            pieces.all if options.keep_special_tokens else pieces.visible, stops, self._include_stop
+        )
+        self._read_count = 0
+        self._text = ""
+        self._scored: list[ScoredToken] = []
+        if output := sequence.output:
+            for token_id in unpack(output).tolist():
+                self._stream.feed((token_id,))
+
+    def read(self) -> None:
+        """Turn the new tokens into text. A stop string ends the sequence and drops what follows."""
+        new = self.token_ids[self._read_count :]
+        shown = len(new)
+        if self.ended and self.ended.reason == END_REASON_STOP_TOKEN and not self._include_stop:
+            shown -= 1
+        if self.has_stops or self.logprobs:
+            self._read_singly(new, shown)
+        else:
+            self._text += self._stream.feed(new[:shown])
+        self._read_count = len(self.token_ids)
+
+    def write_chunk(self, updates: TextUpdates) -> None:
+        self.read()
+        if self.ended:
+            self._text += self._stream.finish()
+        chunk = updates.chunks.add(
+            id=self.id, token_ids=self.token_ids, text="" if self._skip_text else self._text
+        )
+        if self._scored:
+            chunk.logprobs.extend(self._scored)
+            self._scored = []
+        if self.started:
+            chunk.started.CopyFrom(self.started)
+            self.started = None
+        if self.ended:
+            chunk.ended.CopyFrom(self.ended)
+            chunk.stop_string = self._stream.matched or ""
+        self.token_ids, self._text, self._read_count = [], "", 0
+
+    def _read_singly(self, new: list[int], shown: int) -> None:
+        for index, token_id in enumerate(new):
+            if self.logprobs:
+                self._scored.append(self._score(token_id, self.logprobs[index]))
+            if index < shown:
+                self._text += self._stream.feed((token_id,))
+            if self._stream.matched is not None:
+                del self.token_ids[self._read_count + index + 1 :]
+                preemptions = self.ended.preemptions if self.ended else 0
+                self.ended = Ended(
+                    id=self.id, reason=END_REASON_STOP_STRING, preemptions=preemptions
+                )
+                break
+        self.logprobs = []
+
+    def _score(self, token_id: int, logprobs: TokenLogprobs) -> ScoredToken:
+        scored = ScoredToken(
+            id=token_id,
+            piece=self._pieces[token_id],
+            logprob=_finite(logprobs.logprob),
+            text_offset=self._stream.length,
+        )
+        for top_id, logprob in zip(logprobs.top_ids, logprobs.top_logprobs, strict=True):
+            scored.top.add(id=top_id, piece=self._pieces[top_id], logprob=_finite(logprob))
+        return scored
+
+
+def _finite(logprob: float) -> float:
+    """JSON has no infinity or NaN."""
+    return min(logprob, 0.0) if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

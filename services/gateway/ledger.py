@@ -1,0 +1,104 @@
+"""The sequences that a replica owes us, and their recovery. No I/O."""
+
+import time
+from collections.abc import Callable
+from itertools import count
+
+from radixmesh.arrays import pack
+from radixmesh.mesh.v1 import scheduler_pb2
+from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.generation import Finish, Generation
+
+_REFUSALS = {
+    scheduler_pb2.END_REASON_DEADLINE: Reason.DEADLINE_EXCEEDED,
+    scheduler_pb2.END_REASON_INVALID: Reason.INVALID_REQUEST,
+    scheduler_pb2.END_REASON_OVERLOADED: Reason.OVERLOADED,
+}
+
+
+class Ledger:
+    """With a link, every sequence here has been submitted on it. Without one, all are parked."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, Generation] = {}
+        self._numbers = count(1)
+        self._send: Callable[[TextOrders], None] | None = None
+        self.prompt_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def add(self, generation: Generation) -> None:
+        sequence = generation.order.sequence
+        scored = sequence.sampling.HasField("top_logprobs")
+        generation.id = sequence.id = 2 * next(self._numbers) + scored
+        self._open[generation.id] = generation
+        self.prompt_bytes += 4 * generation.prompt_tokens
+        self._submit(generation)
+
+    def cancel(self, generation: Generation) -> bool:
+        """Whether it was still open."""
+        if generation.id not in self._open:
+            return False
+        self._remove(generation)
+        if self._send:
+            self._send(TextOrders(cancels=[generation.id]))
+        return True
+
+    def receive(self, chunk: TextChunk) -> None:
+        if (generation := self._open.get(chunk.id)) is None:
+            return
+        if chunk.token_ids:
+            generation.add(chunk)
+        if chunk.HasField("ended"):
+            self._remove(generation)
+            _end(generation, chunk)
+
+    def connect(self, send: Callable[[TextOrders], None]) -> None:
+        """Continue every sequence on a new link, in their order of arrival."""
+        self._send = send
+        for generation in self._open.values():
+            generation.order.sequence.output = pack(generation.token_ids)
+            self._submit(generation)
+
+    def disconnect(self) -> None:
+        self._send = None
+        for generation in list(self._open.values()):
+            generation.breaks += 1
+            if generation.breaks >= limits.BREAKS_WITHOUT_PROGRESS:
+                self._remove(generation)
+                message = f"a service failed {generation.breaks} times without giving a token"
+                generation.fail(ApiError(Reason.INTERNAL, message))
+
+    def fail_all(self, message: str) -> None:
+        for generation in list(self._open.values()):
+            self.cancel(generation)
+            generation.fail(ApiError(Reason.UNAVAILABLE, message))
+
+    def _submit(self, generation: Generation) -> None:
+        if self._send:
+            if generation.deadline is not None:
+                left = generation.deadline - time.monotonic()
+                generation.order.sequence.seconds_left = max(left, 0)
+            self._send(TextOrders(submits=[generation.order]))
+
+    def _remove(self, generation: Generation) -> None:
+        del self._open[generation.id]
+        self.prompt_bytes -= 4 * generation.prompt_tokens
+
+
+def _end(generation: Generation, chunk: TextChunk) -> None:
+    ended = chunk.ended
+    generation.preemptions = ended.preemptions
+    match ended.reason:
+        case scheduler_pb2.END_REASON_LENGTH:
+            generation.finish(Finish("length"))
+        case scheduler_pb2.END_REASON_STOP_TOKEN:
+            generation.finish(Finish("stop", generation.token_ids[-1]))
+        case scheduler_pb2.END_REASON_STOP_STRING:
+            generation.finish(Finish("stop", chunk.stop_string))
+        case other:
+            reason = _REFUSALS.get(other, Reason.INTERNAL)
+            generation.fail(ApiError(reason, ended.message or reason.name.lower()))

@@ -1,0 +1,64 @@
+"""The gateway service: the public ports, and the links behind them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+
+from radixmesh import links
+from radixmesh.errors import StartupError
+from radixmesh.services.gateway import http_io, limits, native_api, openai_api
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.grpc_api import Inference
+from radixmesh.services.gateway.replica import Replica
+from radixmesh.services.gateway.status_api import StatusApi
+from radixmesh.services.gateway.tokenizer import TokenizerClient
+from radixmesh.settings import Settings
+from radixmesh.startup import freeze_heap
+from radixmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+
+
+async def serve(settings: Settings) -> None:
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        replica = Replica(await enter(links.dial(settings.detokenizer_address)), settings)
+        tokenizer_channel = await enter(links.dial(settings.tokenizer_address))
+        tokenizer = TokenizerClient(tokenizer_channel, settings.recovery_timeout)
+        gateway = Gateway(replica, tokenizer)
+
+        await enter(_listen_http(gateway, settings))
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        register = partial(add_InferenceServicer_to_server, Inference(gateway))
+        address = f"{host}:{settings.grpc_port}"
+        await enter(links.listen(address, register, limits.GRPC_MESSAGE_BYTES))
+        freeze_heap()
+        try:
+            await links.until_first_ends(replica.run(), tokenizer.run())
+        finally:
+            gateway.close()
+            await asyncio.sleep(0.05)  # for the handlers to tell their clients
+
+
+@asynccontextmanager
+async def _listen_http(gateway: Gateway, settings: Settings) -> AsyncIterator[None]:
+    routes = {
+        **StatusApi(gateway, settings).routes(),
+        **openai_api.routes(gateway),
+        **native_api.routes(gateway),
+    }
+    server = web.Server(http_io.dispatcher(routes), handler_cancellation=True, access_log=None)
+    runner = web.ServerRunner(server, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+        except OSError as error:
+            raise StartupError(
+                f"cannot listen on {settings.host}:{settings.port}: {error.strerror}; "
+                "choose another --host or --port"
+            ) from error
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,106 @@
+"""The gateway's link to a replica, through its detokenizer."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from itertools import count
+
+import grpc
+
+from radixmesh import links
+from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
+from radixmesh.mesh.v1.detokenizer_pb2_grpc import DetokenizerStub
+from radixmesh.mesh.v1.scheduler_pb2 import Command, CommandKind, Reply
+from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.ledger import Ledger
+from radixmesh.services.gateway.request import ServedModel
+from radixmesh.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_COMMAND_SECONDS = 10
+
+
+class Replica:
+    def __init__(self, channel: grpc.aio.Channel, settings: Settings) -> None:
+        self.ledger = Ledger()
+        self.model: ServedModel | None = None
+        """Outlives a broken link for as long as requests may wait for the next."""
+        self._stub = DetokenizerStub(channel)
+        self._settings = settings
+        self._outbox: links.Outbox[TextOrders] | None = None
+        self._replies: dict[int, asyncio.Future[Reply | None]] = {}
+        self._command_ids = count(1)
+        self._give_up: asyncio.TimerHandle | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._outbox is not None
+
+    async def run(self) -> None:
+        await links.keep_linked("detokenizer", self._link)
+
+    async def command(self, kind: CommandKind.ValueType) -> Reply:
+        if self._outbox is None:
+            raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
+        command_id = next(self._command_ids)
+        future = self._replies[command_id] = asyncio.get_running_loop().create_future()
+        self._outbox.put(TextOrders(commands=[Command(id=command_id, kind=kind)]))
+        try:
+            await asyncio.wait([future], timeout=_COMMAND_SECONDS)
+        finally:
+            self._replies.pop(command_id, None)
+        if not future.done() or (reply := future.result()) is None:
+            raise ApiError(Reason.UNAVAILABLE, "the scheduler did not answer")
+        return reply
+
+    async def _link(self) -> None:
+        call = self._stub.Link(wait_for_ready=True)
+        try:
+            await call.write(TextOrders(hello=Hello(protocol=links.PROTOCOL)))
+            frames = aiter(call)
+            if (greeting := await anext(frames, None)) is None:
+                return
+            links.check_hello(greeting.hello)
+            outbox = self._connect(ServedModel(greeting.hello, self._settings))
+            await links.until_first_ends(self._read(frames), outbox.pump(call.write))
+        finally:
+            call.cancel()
+            if self.ready:
+                self._disconnect()
+
+    async def _read(self, frames: AsyncIterator[TextUpdates]) -> None:
+        async for updates in frames:
+            for chunk in updates.chunks:
+                self.ledger.receive(chunk)
+            for reply in updates.replies:
+                if future := self._replies.pop(reply.id, None):
+                    future.set_result(reply)
+
+    def _connect(self, model: ServedModel) -> links.Outbox[TextOrders]:
+        if self._give_up:
+            self._give_up.cancel()
+        if self.model and self.model.weights_id != model.weights_id:
+            self.ledger.fail_all("the model came back with other weights")
+        if self.ledger:
+            log.info("continuing %d requests", len(self.ledger))
+        self.model = model
+        self._outbox = links.Outbox()
+        self.ledger.connect(self._outbox.put)
+        return self._outbox
+
+    def _disconnect(self) -> None:
+        self._outbox = None
+        self.ledger.disconnect()
+        while self._replies:
+            self._replies.popitem()[1].set_result(None)
+        if self.ledger:
+            log.warning("lost the link to the model; %d requests wait", len(self.ledger))
+        loop = asyncio.get_running_loop()
+        self._give_up = loop.call_later(self._settings.recovery_timeout, self._abandon)
+
+    def _abandon(self) -> None:
+        self.model = None
+        seconds = self._settings.recovery_timeout
+        self.ledger.fail_all(f"the model did not come back within {seconds:g} s")
