@@ -10,20 +10,22 @@ from radixmesh.errors import StartupError
 LOCATED = "RADIXMESH_LOCATED"
 """An environment variable: a JSON object of the folders that `radixmesh serve` found for names.
 
-Its services, restarted ones too, so read the same files and never wait for the hub.
+A hub model's folder is named for its commit, so all services, restarted ones too, read that one.
 """
 
 
 def locate(name: str, revision: str | None, *, weights: bool) -> Path:
     """The folder of a checkpoint, downloaded first if `name` is a hub name."""
-    if known := json.loads(os.environ.get(LOCATED, "{}")).get(name):
-        return Path(known)
     if os.path.isdir(folder := os.path.expanduser(name)):
         return Path(folder)
     if os.path.isfile(folder):
         raise StartupError(f"{name} is a file: name the folder that holds config.json")
     if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
         raise StartupError(f"there is no folder {name}")
+    if snapshot := json.loads(os.environ.get(LOCATED, "{}")).get(name):
+        if not weights:
+            return Path(snapshot)
+        revision = Path(snapshot).name
     return _download(name, revision, weights)
 
 

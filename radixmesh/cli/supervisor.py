@@ -149,9 +149,8 @@ def _check_port(host: str, port: int, flag: str) -> None:
 
 
 def _locate(settings: Settings) -> dict[str, str]:
-    """Download once, for all the services."""
-    weights = settings.load_format != "dummy"
-    model = checkpoint.locate(settings.model_path, settings.revision, weights=weights)
+    """Download the small files once. The worker fetches weights, if it supports the model."""
+    model = checkpoint.locate(settings.model_path, settings.revision, weights=False)
     checkpoint.read_json(model / "config.json")
     located = {settings.model_path: str(model)}
     if (name := settings.tokenizer_path) and name not in located:
