@@ -104,10 +104,14 @@ class Scheduler:
         hold = self._pacer.hold_until
         return min(self._next_expiry, hold if hold > now else math.inf)
 
+    def may_plan(self, now: float) -> bool:
+        has_room = len(self._batch.in_flight) < self._pacer.depth
+        return has_room and now >= self._pacer.hold_until and not self._flush_due
+
     def plan(self, now: float) -> Plan | None:
-        in_flight = self._batch.in_flight
-        if len(in_flight) >= self._pacer.depth or now < self._pacer.hold_until or self._flush_due:
+        if not self._live or not self.may_plan(now):
             return None
+        in_flight = self._batch.in_flight
         step = Step(self._next_step)
         self._batch.fill(step)
         if not step.size:

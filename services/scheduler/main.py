@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 _REDIAL_SECONDS = 0.1
 # The event loop rounds a shorter wait down to none, which would spin.
 _TIMER_SECONDS = 0.001
+# Steps go on while a larger frame is taken in.
+_SUBMITS_AT_ONCE = 128
 
 
 class Epoch:
@@ -59,11 +61,16 @@ class Epoch:
         self._clients[client] = outbox
         try:
             async for frame in frames:
-                with self._working() as now:
-                    for order in frame.submits:
-                        core.submit(client, order, now)
-                    for sequence_id in frame.cancels:
-                        core.cancel(client, sequence_id)
+                arrived = time.monotonic()
+                for begin in range(0, len(frame.submits), _SUBMITS_AT_ONCE):
+                    if begin:
+                        self._wake.set()
+                        await asyncio.sleep(0)
+                    with self._working():
+                        for order in frame.submits[begin : begin + _SUBMITS_AT_ONCE]:
+                            core.submit(client, order, arrived)
+                for sequence_id in frame.cancels:
+                    core.cancel(client, sequence_id)
                 if frame.commands:
                     outbox.put(Updates(replies=[core.execute(one) for one in frame.commands]))
                 self._wake.set()
@@ -80,20 +87,25 @@ class Epoch:
             await self._wake.wait()
             self._wake.clear()
             with self._working() as now:
-                self._take_turn(now)
+                planned = self._take_turn(now)
+            if planned and self._core.may_plan(now):
+                # Let this plan leave before the next is built.
+                self._wake.set()
+                await asyncio.sleep(0)
             if timer:
                 timer.cancel()
             if (delay := self._core.wake_time(now) - now) < math.inf:
                 timer = loop.call_later(max(delay, _TIMER_SECONDS), self._wake.set)
 
-    def _take_turn(self, now: float) -> None:
+    def _take_turn(self, now: float) -> bool:
         self._core.expire(now)
-        while (plan := self._core.plan(now)) is not None:
+        if (plan := self._core.plan(now)) is not None:
             self.plans.put(Plans(plans=[plan]))
         for client, outbox in self._clients.items():
             if (progress := client.take_progress()) is not None:
                 outbox.put(Updates(progress=[progress]))
         self._core.check_for_leaks()
+        return plan is not None
 
     @contextmanager
     def _working(self) -> Iterator[float]:
@@ -147,10 +159,15 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
 
     async def _run_epoch(self, channel: grpc.aio.Channel) -> None:
         call = worker_pb2_grpc.WorkerStub(channel).Link(wait_for_ready=True)
-        await call.write(Plans(hello=Hello(protocol=PROTOCOL)))
         frames = aiter(call)
-        if (greeting := await anext(frames, None)) is None:
-            return
+        try:
+            await call.write(Plans(hello=Hello(protocol=PROTOCOL)))
+            if (greeting := await anext(frames, None)) is None:
+                return
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise LinkError(f"the worker refused the link: {error.details()}") from error
+            raise
         check_hello(greeting.hello)
         epoch = self._epoch = Epoch(self._settings, greeting.hello)
         self._ready.set()

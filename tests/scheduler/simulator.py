@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from radixmesh.arrays import pack, unpack
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.services.scheduler.batch import Horizon
 from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.sequence import Client
 from radixmesh.services.scheduler.waiting import CACHE_AWARE_POLICIES
@@ -153,14 +154,18 @@ class Rig:
         return stats
 
 
+class ShortHorizon(Horizon):
+    tokens = property(lambda self: 1, lambda self, value: None)
+
+
 def random_rig(rng):
     page_size = rng.choice([1, 2, 3, 4, 16])
     policy = rng.choice(POLICIES)
     return Rig(
         capacity(
             page_size,
-            num_pages=-(-rng.choice([40, 100, 200, 600]) // page_size),
-            num_slots=rng.choice([1, 3, 8, 32]),
+            num_pages=-(-rng.choice([40, 70, 130, 200, 600]) // page_size),
+            num_slots=rng.choice([1, 3, 8, 32, 32]),
             max_feed_tokens=rng.choice([1, 5, 16, 37, 512]),
         ),
         schedule_policy=policy,
@@ -180,10 +185,10 @@ def random_order(rng, id, histories, pool_tokens):
     made = order(
         id,
         prompt,
-        max_tokens=min(rng.choice([1, 2, 9, 40, 90]), pool_tokens - len(prompt)),
+        max_tokens=min(rng.choice([1, 2, 9, 40, 90, 90]), pool_tokens - len(prompt)),
         seed=rng.randrange(2),
         logprobs=rng.random() < 0.3,
-        stop_token_ids=rng.sample(range(VOCABULARY), rng.choice([0, 0, 1])),
+        stop_token_ids=rng.sample(range(VOCABULARY), rng.choice([0, 0, 0, 1])),
         cache_key=rng.choice([b"a", b"a", b"a", b"b"]),
         seconds_left=rng.random() if rng.random() < 0.1 else None,
     )
@@ -199,6 +204,9 @@ def simulate(seed, events=200):
     rng = random.Random(seed)
     rig = random_rig(rng)
     pool = rig.worker.capacity
+    if rng.random() < 0.5:
+        # Reckless admission, so that preemption meets every other event.
+        rig.core._batch.horizon = ShortHorizon(0)
     histories, ids = [[]], [0, 0]
     arrivals = rng.choice([0.03, 0.1, 0.3])
     for _ in range(events):

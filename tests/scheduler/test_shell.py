@@ -23,8 +23,9 @@ CAPACITY = capacity(num_pages=1024)
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, protocol=PROTOCOL):
+    def __init__(self, protocol=PROTOCOL, refuses=False):
         self.protocol = protocol
+        self.refuses = refuses
         self.epochs = 0
         self.running = asyncio.Event()
         self.running.set()
@@ -35,6 +36,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         worker = FakeWorker(CAPACITY)
         async for frame in frames:
             if frame.HasField("hello"):
+                if self.refuses:
+                    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "same version, please")
                 yield Results(hello=Hello(protocol=self.protocol, model=MODEL, capacity=CAPACITY))
             for plan in frame.plans:
                 await self.running.wait()
@@ -134,6 +137,20 @@ def test_two_links_with_equal_ids_get_their_own_tokens(settings):
     asyncio.run(run())
 
 
+def test_a_large_frame_is_taken_whole_and_before_its_cancels(settings):
+    async def run():
+        async with WorkerService().listen(settings), scheduler(settings) as channel:
+            link = await Link(channel).greet()
+            batch = [order(id, [id % 20], 2) for id in range(300)]
+            link.records = {one.id: Record(one) for one in batch[:-1]}
+            await link.call.write(pb.Orders(submits=batch, cancels=[299]))
+            await link.finish()
+            stats = (await link.command(pb.COMMAND_KIND_STATS)).stats
+            assert (stats.generated_tokens, stats.cancellations) == (299 * 2, 1)
+
+    asyncio.run(run())
+
+
 def test_cancels_and_a_closed_link_free_everything(settings):
     async def run():
         async with WorkerService().listen(settings), scheduler(settings) as channel:
@@ -219,9 +236,10 @@ def test_a_client_that_breaks_the_protocol_loses_only_its_own_link(settings):
     asyncio.run(run())
 
 
-def test_a_worker_of_another_version_fails_the_start(settings):
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_worker_of_another_version_fails_the_start(settings, refuses):
     async def run():
-        async with WorkerService(PROTOCOL + 1).listen(settings):
+        async with WorkerService(PROTOCOL + 1, refuses).listen(settings):
             await main.serve(settings)
 
     with pytest.raises(StartupError, match="same version"):

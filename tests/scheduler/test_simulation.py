@@ -1,0 +1,53 @@
+"""Seeded runs of the simulator, and proof that it notices faults."""
+
+import pytest
+
+from radixmesh.services.scheduler.batch import Batch
+from radixmesh.services.scheduler.pages import LeakError, PagePool
+from tests.scheduler.simulator import simulate
+
+SEEDS = 50
+
+
+@pytest.mark.parametrize("first_seed", range(0, 8 * SEEDS, SEEDS))
+def test_every_sequence_gets_its_solo_output_and_nothing_leaks(first_seed):
+    runs = []
+    for seed in range(first_seed, first_seed + SEEDS):
+        print("seed", seed)
+        runs.append(simulate(seed))
+    for total in ("preemptions", "cancellations", "cached_tokens"):
+        assert sum(getattr(stats, total) for stats in runs) > SEEDS / 2
+
+
+def share_a_prompt_before_it_is_fed(real):
+    return lambda pool, sequence, positions: real(
+        pool, sequence, max(positions, sequence.prompt_length)
+    )
+
+
+def release_with_steps_in_flight(real):
+    return lambda batch, sequence, last_step: real(
+        batch, sequence, None if sequence.ended else last_step
+    )
+
+
+def forget_duplicates(real):
+    def release(pool, sequence):
+        del pool._tables[sequence.slot].duplicates[:]
+        real(pool, sequence)
+
+    return release
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "error", "message"),
+    [
+        (PagePool, "share", share_a_prompt_before_it_is_fed, AssertionError, "wrong tokens"),
+        (Batch, "_retire", release_with_steps_in_flight, AssertionError, "slot in use"),
+        (PagePool, "release", forget_duplicates, LeakError, "pages"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, owner, method, fault, error, message):
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    with pytest.raises(error, match=message):
+        list(map(simulate, range(200)))
