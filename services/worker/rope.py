@@ -1,0 +1,81 @@
+"""Rotary position tables, with the scalings that stretch a model's context."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixmesh.errors import StartupError
+from radixmesh.services.worker.config import ModelConfig
+
+Rope = dict[str, Any]
+
+
+def _llama3(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1
+
+
+def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
+    pairs, factor = len(frequencies), rope["factor"]
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return pairs * math.log(wavelength / (2 * math.pi)) / math.log(rope["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = pair_that_turns(rope.get("beta_fast", 32))
+    high = pair_that_turns(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+    scale = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    scaled = torch.lerp(frequencies, frequencies / factor, stretched)
+    return scaled, rope.get("attention_factor", scale)
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, rope: (frequencies, 1),
+    "linear": lambda frequencies, rope: (frequencies / rope["factor"], 1),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def _kind(config: ModelConfig) -> str:
+    return str(config.rope.get("rope_type", config.rope.get("type", "default")))
+
+
+def longest_context(config: ModelConfig) -> int:
+    """Checkpoints with linear or YaRN scaling often state their length before the scaling."""
+    factor = config.rope.get("factor", 1) if _kind(config) in ("linear", "yarn") else 1
+    original = config.rope.get("original_max_position_embeddings", config.max_positions)
+    return max(config.max_positions, int(original * factor))
+
+
+def rope_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
+    """[position, head size] in float32: the cosines, then the sines."""
+    kind = _kind(config)
+    if kind not in _SCALINGS:
+        raise StartupError(f"RoPE type {kind!r} is not supported; these are: {list(_SCALINGS)}")
+    rope = {"original_max_position_embeddings": config.max_positions} | config.rope
+    if rope.get("partial_rotary_factor", config.raw.get("partial_rotary_factor", 1)) != 1:
+        raise StartupError("partial_rotary_factor is not supported")
+    if kind == "yarn":
+        rope.setdefault("factor", config.max_positions / rope["original_max_position_embeddings"])
+    exponents = torch.arange(0, config.head_size, 2) / config.head_size
+    try:
+        frequencies, scale = _SCALINGS[kind](1 / rope["rope_theta"] ** exponents, rope)
+    except KeyError as error:
+        raise StartupError(f"RoPE type {kind!r} needs {error} in config.json") from error
+    angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * scale

@@ -1,0 +1,82 @@
+"""The host's view of the running sequences, which turns each plan into a step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radixmesh.arrays import ADVANCE, Ints, unpack
+from radixmesh.kernels.draws import DRAW, noise_keys
+from radixmesh.links import LinkError
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.mesh.v1.worker_pb2 import Plan
+
+NO_LOGPROBS = -1
+
+
+@dataclass
+class Step:
+    """A plan with its positions resolved. Arrays have one entry for each span, unless they say."""
+
+    slots: Ints
+    starts: Ints
+    counts: Ints
+    samples: NDArray[np.bool_]
+    tokens: Ints
+    """One for each row. ~slot stands for that slot's last sample, which only the device knows."""
+    draws: NDArray[np.void]
+    top_logprobs: Ints
+    page_writes: Ints
+    """[writes, (slot, index, page)], which `page_table` already holds."""
+    page_table: Ints
+
+
+class Slots:
+    def __init__(self, capacity: Capacity, context_length: int) -> None:
+        self._capacity, self._context_length = capacity, context_length
+        pages = -(-context_length // capacity.page_size)
+        self.page_table = np.zeros((capacity.num_slots, pages), np.int32)
+        self._lengths = np.zeros(capacity.num_slots, np.int32)
+        self._seeds = np.zeros(capacity.num_slots, np.uint64)
+        self._draws = np.zeros(capacity.num_slots, DRAW)
+        self._top_logprobs = np.zeros(capacity.num_slots, np.int32)
+
+    def apply(self, plan: Plan) -> Step:
+        for admission in plan.admissions:
+            slot, sampling = admission.slot, admission.sampling
+            top_k = min(sampling.top_k or 2**31 - 1, 2**31 - 1)
+            self._draws[slot] = (0, sampling.temperature, sampling.top_p, top_k, slot)
+            self._seeds[slot] = sampling.seed
+            wanted = sampling.HasField("top_logprobs")
+            self._top_logprobs[slot] = sampling.top_logprobs if wanted else NO_LOGPROBS
+        writes = unpack(plan.page_writes).reshape(-1, 3)
+        if len(writes):
+            if writes.min() < 0 or writes[:, 2].max() >= self._capacity.num_pages:
+                raise LinkError("a plan names a page outside the pool")
+            self.page_table[writes[:, 0], writes[:, 1]] = writes[:, 2]
+
+        slots, starts, counts, logits = unpack(plan.spans).reshape(-1, 4).T
+        advancing = starts == ADVANCE
+        starts = np.where(advancing, self._lengths[slots], starts)
+        self._lengths[slots] = ends = starts + counts
+        tokens = (~slots).repeat(counts)
+        known = unpack(plan.tokens)
+        if len(tokens) != len(known) + np.count_nonzero(advancing) or logits.max() > 1:
+            raise LinkError("a span must feed its tokens or advance by one, and sample at most one")
+        if len(known) > self._capacity.max_feed_tokens or ends.max() > self._context_length:
+            raise LinkError("a plan passes the step's or the context's limit of tokens")
+        if len(known):
+            tokens[(~advancing).repeat(counts)] = known
+        draws = self._draws[slots]
+        draws["key"] = noise_keys(self._seeds[slots], ends)
+        top_logprobs = np.where(logits, self._top_logprobs[slots], NO_LOGPROBS)
+        return Step(
+            slots, starts, counts, logits > 0, tokens, draws, top_logprobs, writes, self.page_table
+        )
+
+
+def ragged_range(starts: Ints, counts: Ints) -> Ints:
+    """range(start, start + count) of each pair, one after another."""
+    ends = counts.cumsum(dtype=np.int32)
+    offsets: Ints = (starts + counts - ends).repeat(counts)
+    return offsets + np.arange(len(offsets), dtype=np.int32)

@@ -1,0 +1,103 @@
+"""Where a model's tensors come from: safetensors files, or a seeded generator."""
+
+import hashlib
+import zlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from radixmesh.checkpoint import read_json
+from radixmesh.errors import StartupError
+
+
+class Weights(Protocol):
+    identity: str
+    """Differs between checkpoints."""
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor, on the model's device and in its dtype."""
+
+    def finish(self, *spare: str) -> None:
+        """Fail if a tensor was never taken, unless its name ends in one of `spare`."""
+
+
+class RandomWeights:
+    """Each tensor depends only on its name, the seed and the kind of device."""
+
+    def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.identity = f"dummy-{seed}"
+        self._seed, self._device, self._dtype = seed, device, dtype
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape, device=self._device, dtype=self._dtype)
+        generator = torch.Generator(self._device)
+        generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        values = torch.empty(shape, device=self._device).normal_(0, 0.02, generator=generator)
+        return values.to(self._dtype)
+
+    def finish(self, *spare: str) -> None:
+        pass
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._files: dict[str, Any] = {}
+        digest = hashlib.sha256()
+        for path in _shards(folder):
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+            digest.update(_fingerprint(path))
+        self.identity = digest.hexdigest()[:16]
+        self._progress = tqdm(
+            total=len(self._files), desc="loading", unit=" tensors", delay=1, leave=False
+        )
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        tensor: Tensor = self._files.pop(name).get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        self._progress.update()
+        return tensor.to(self._device, self._dtype, copy=True)
+
+    def finish(self, *spare: str) -> None:
+        self._progress.close()
+        if unused := sorted(name for name in self._files if not name.endswith(spare)):
+            raise StartupError(
+                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
+                f"such as {unused[0]}"
+            )
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (index := folder / "model.safetensors.index.json").exists():
+        names = set(read_json(index).get("weight_map", {}).values())
+        return [folder / name for name in sorted(names)]
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if paths := sorted(folder.glob("*.safetensors")):
+        return paths
+    raise StartupError(f"{folder} has no .safetensors file; other weight formats are not read")
+
+
+def _fingerprint(path: Path) -> bytes:
+    """Samples from all over a file: hashing every byte would take longer than loading it."""
+    size = path.stat().st_size
+    samples = [str(size).encode()]
+    with path.open("rb") as file:
+        for offset in range(0, size, size // 256 + 1):
+            file.seek(offset)
+            samples.append(file.read(4096))
+    return b"".join(samples)

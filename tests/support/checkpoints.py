@@ -1,0 +1,43 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+
+from radixmesh.checkpoint import locate
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_TINY = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_model(family="llama", **config):
+    """Every weight matters in it: norms are not 1, biases are not 0, and attention is sharp."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(_TINY | config))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.normal_(1 if "norm" in name else 0, 0.15)
+    return model
+
+
+def tiny_checkpoint(folder, family="llama", **config):
+    """Write `tiny_model` into `folder`, with SmolLM2's tokenizer."""
+    tiny_model(family, **config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copyfile(locate(SMOLLM2, None, weights=False) / name, Path(folder) / name)
+    return Path(folder)
