@@ -20,7 +20,7 @@ from radixmesh.arrays import pack, unpack
 from radixmesh.links import PROTOCOL, dial, listen
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
-from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo
+from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo, Sampling
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans, Result, Results
 from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.main import serve
@@ -47,7 +47,7 @@ def answer(plan: Plan, busy_seconds: float) -> Result:
 
 def orders(shapes: list[tuple[bytes, int]]) -> list[pb.Sequence]:
     return [
-        pb.Sequence(id=number, prompt=prompt, max_tokens=length, sampling={"top_p": 1})
+        pb.Sequence(id=number, prompt=prompt, max_tokens=length, sampling=Sampling(top_p=1))
         for number, (prompt, length) in enumerate(shapes)
     ]
 
