@@ -27,6 +27,6 @@ def draw(outcome: Outcome, path: Path) -> None:
             for rank in 50, 99:
                 value = summary[name][f"p{rank}"]
                 axes.plot(rank, value, "o", label=f"p{rank}: {value:,.2f} ms")
-            axes.legend(loc="upper left")
+            axes.legend()
         axes.set_ylim(bottom=0)
     figure.savefig(path)
