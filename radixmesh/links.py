@@ -102,13 +102,15 @@ class Outbox(Generic[Frame]):
         self._frames.append(frame)
         self._filled.set()
 
-    async def pump(self, write: Callable[[Frame], Awaitable[None]]) -> None:
-        """Write frames until cancelled."""
+    async def pump(self, write: Callable[[Frame], Awaitable[None]], gap_seconds: float = 0) -> None:
+        """Write frames until cancelled. A gap after each write makes a trickle merge, too."""
         while True:
             await self._filled.wait()
             self._filled.clear()
             while self._frames:
                 await write(self._take())
+                if gap_seconds and not self._frames:
+                    await asyncio.sleep(gap_seconds)
 
     def _take(self) -> Frame:
         frame = self._frames.popleft()

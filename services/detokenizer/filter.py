@@ -48,7 +48,7 @@ class Filter:
         urgent: dict[int, Sequence] = {}
         for progress in updates.progress:
             self._apply(progress, urgent)
-        stopped = []
+        stopped: list[int] = []
         for sequence in self._with_stops.values():
             if sequence.token_ids and not sequence.ended:
                 sequence.read()

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from radixmesh import links
 from radixmesh.services.gateway import grpc_messages, limits
@@ -79,8 +78,7 @@ class Batch:
 
     async def read(self, requests: AsyncIterator[pb.GenerateBatchRequest]) -> None:
         async for request in requests:
-            for field in UnknownFieldSet(request):
-                raise grpc_messages.unknown_field(field.field_number, "GenerateBatchRequest")
+            grpc_messages.refuse_own_unknown_fields(request)
             await self._submit_all(request)
             for request_id in request.cancels:
                 if generation := self._open.get(request_id):

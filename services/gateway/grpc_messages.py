@@ -101,9 +101,10 @@ def status_details(error: ApiError) -> bytes:
     return status
 
 
-def unknown_field(number: int, where: str) -> ApiError:
-    message = f"{where} has field number {number}, which this server does not know"
-    return ApiError(Reason.UNSUPPORTED_PARAMETER, message)
+def refuse_own_unknown_fields(message: Message) -> None:
+    if unknown := UnknownFieldSet(message):
+        field = f"{message.DESCRIPTOR.name} has field number {unknown[0].field_number}"
+        raise ApiError(Reason.UNSUPPORTED_PARAMETER, f"{field}, which this server does not know")
 
 
 def _field(number: int, data: bytes) -> bytes:
@@ -118,16 +119,16 @@ def _refuse_unknown_fields(request: pb.GenerateRequest) -> None:
     data = request.SerializeToString()
     request.DiscardUnknownFields()
     if request.ByteSize() != len(data):
-        raise next(_unknown_fields(pb.GenerateRequest.FromString(data)))
+        for message in _walk(pb.GenerateRequest.FromString(data)):
+            refuse_own_unknown_fields(message)
 
 
-def _unknown_fields(message: Message) -> Iterator[ApiError]:
-    for field in UnknownFieldSet(message):
-        yield unknown_field(field.field_number, message.DESCRIPTOR.name)
+def _walk(message: Message) -> Iterator[Message]:
+    yield message
     for descriptor, value in message.ListFields():
         if descriptor.message_type:
             for inner in [value] if isinstance(value, Message) else value:
-                yield from _unknown_fields(inner)
+                yield from _walk(inner)
 
 
 def _prompt(request: pb.GenerateRequest) -> Prompt:

@@ -25,5 +25,5 @@ BREAKS_WITHOUT_PROGRESS = 5
 # Chunks a second, over all requests. Each rate costs about a quarter of the gateway's core.
 GRPC_STREAM_CHUNKS = 2_000
 EVENT_STREAM_CHUNKS = 6_000
-SHARED_CHUNKS = 20_000
+SHARED_CHUNKS = 12_000
 """For chunks that are no message of their own: those of a batch stream or a whole answer."""

@@ -20,6 +20,8 @@ from radixmesh.settings import Settings
 log = logging.getLogger(__name__)
 
 _COMMAND_SECONDS = 10
+_GAP_SECONDS = 0.001
+"""Separate calls arrive one by one. A frame for each would cost every service more than they do."""
 
 
 class Replica:
@@ -45,7 +47,7 @@ class Replica:
         if self._outbox is None:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
         command_id = next(self._command_ids)
-        future = self._replies[command_id] = asyncio.get_running_loop().create_future()
+        future = self._replies[command_id] = asyncio.Future[Reply | None]()
         self._outbox.put(TextOrders(commands=[Command(id=command_id, kind=kind)]))
         try:
             await asyncio.wait([future], timeout=_COMMAND_SECONDS)
@@ -64,7 +66,7 @@ class Replica:
                 return
             links.check_hello(greeting.hello)
             outbox = self._connect(ServedModel(greeting.hello, self._settings))
-            await links.until_first_ends(self._read(frames), outbox.pump(call.write))
+            await links.until_first_ends(self._read(frames), outbox.pump(call.write, _GAP_SECONDS))
         finally:
             call.cancel()
             if self.ready:

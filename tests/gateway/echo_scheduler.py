@@ -1,0 +1,140 @@
+"""A scheduler with no model: each sequence repeats its prompt, one token a step.
+
+Run as `python -m tests.gateway.echo_scheduler ADDRESS VOCAB_SIZE CONTEXT STEP_SECONDS WEIGHTS_ID`.
+"""
+
+import asyncio
+import sys
+import time
+from contextlib import suppress
+
+import uvloop
+
+from radixmesh import links
+from radixmesh.arrays import unpack
+from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo, Sampling
+from radixmesh.mesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
+from radixmesh.startup import freeze_heap
+
+END_TOKEN = 2
+CACHED_TOKENS = 1
+REFUSED_SEED = 429
+"""A sequence with this seed finds the queue full."""
+
+
+def logprob_at(position):
+    return -(position % 64) / 8
+
+
+class Echo:
+    def __init__(self, sequence):
+        self.id = sequence.id
+        self.prompt = memoryview(sequence.prompt).cast("i")
+        self.length = len(unpack(sequence.output))
+        self.max_tokens = sequence.max_tokens
+        self.stop_ids = sequence.stop_token_ids[:]
+        sampling = sequence.sampling
+        self.top = sampling.top_logprobs if sampling.HasField("top_logprobs") else None
+        self.started = False
+
+
+def step(echoes):
+    """Advance each of `echoes` by a token, and drop those that end."""
+    progress, token_ids = pb.Progress(sequence_ids=echoes), []
+    for echo in list(echoes.values()):
+        token_ids.append(token := echo.prompt[echo.length % len(echo.prompt)])
+        if not echo.started:
+            echo.started = True
+            progress.started.add(id=echo.id, cached_tokens=CACHED_TOKENS + echo.length)
+        if echo.top is not None:
+            logprob = logprob_at(echo.length)
+            progress.logprobs.add(
+                logprob=logprob,
+                top_ids=[token, *range(100, 120)][: echo.top],
+                top_logprobs=[logprob, *[float("-inf")] * 20][: echo.top],
+            )
+        echo.length += 1
+        if (stopped := token in echo.stop_ids) or echo.length >= echo.max_tokens:
+            reason = pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH
+            progress.ended.add(id=echo.id, reason=reason)
+            del echoes[echo.id]
+    progress.token_ids.extend(token_ids)
+    return progress
+
+
+class Link:
+    def __init__(self, step_seconds):
+        self.outbox = links.Outbox()
+        self._step_seconds = step_seconds
+        self._echoes = {}
+        self._work = asyncio.Event()
+        self._stats = pb.Stats()
+
+    async def read(self, frames):
+        async for orders in frames:
+            for sequence in orders.submits:
+                if sequence.sampling.seed == REFUSED_SEED:
+                    refusal = pb.Ended(id=sequence.id, reason=pb.END_REASON_OVERLOADED)
+                    self.outbox.put(pb.Updates(progress=[pb.Progress(ended=[refusal])]))
+                else:
+                    self._echoes[sequence.id] = Echo(sequence)
+                    self._work.set()
+            for sequence_id in orders.cancels:
+                self._stats.cancellations += self._echoes.pop(sequence_id, None) is not None
+            self._stats.running = len(self._echoes)
+            for command in orders.commands:
+                busy = command.kind == pb.COMMAND_KIND_FLUSH_CACHE and self._echoes
+                reply = pb.Reply(id=command.id, error="busy" if busy else "", stats=self._stats)
+                self.outbox.put(pb.Updates(replies=[reply]))
+
+    async def run(self):
+        """An idle scheduler's first step takes no time, so that a first token times the hops."""
+        while True:
+            await self._work.wait()
+            due = time.monotonic()
+            while self._echoes:
+                self.outbox.put(pb.Updates(progress=[step(self._echoes)]))
+                due += self._step_seconds
+                await asyncio.sleep(due - time.monotonic() if self._echoes else 0)
+            self._work.clear()
+
+
+class EchoScheduler:
+    def __init__(self, hello, step_seconds):
+        self._hello = hello
+        self._step_seconds = step_seconds
+
+    async def Link(self, frames, context):
+        links.check_hello((await anext(frames)).hello)
+        await context.write(pb.Updates(hello=self._hello))
+        link = Link(self._step_seconds)
+        with suppress(*links.BROKEN):
+            await links.until_first_ends(
+                link.read(frames), link.run(), link.outbox.pump(context.write)
+            )
+
+
+def greeting(vocab_size, context, weights_id="echo"):
+    model = ModelInfo(
+        path="echo",
+        weights_id=weights_id,
+        vocab_size=vocab_size,
+        context_length=context,
+        end_token_ids=[END_TOKEN],
+        default_sampling=Sampling(temperature=1, top_p=1),
+    )
+    capacity = Capacity(page_size=16, num_pages=1 << 20, num_slots=512, max_feed_tokens=8192)
+    return Hello(protocol=links.PROTOCOL, model=model, capacity=capacity)
+
+
+async def main(address, vocab_size, context, step_seconds, weights_id):
+    hello = greeting(int(vocab_size), int(context), weights_id)
+    scheduler = EchoScheduler(hello, float(step_seconds))
+    async with links.listen(address, lambda s: add_SchedulerServicer_to_server(scheduler, s)):
+        freeze_heap()
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))
