@@ -49,7 +49,9 @@ class Tokenizer(TokenizerServicer):
 async def serve(settings: Settings) -> None:
     with phase("load tokenizer"):
         encoder = Encoder(settings)
-        # The first chat compiles the template, which no request should wait for.
+        # First calls configure the tokenizer, which threads must not race to do, and compile the
+        # template, which no request should wait for.
+        encoder.encode(EncodeRequest(text="Hello"))
         with suppress(PromptError):
             greeting = Conversation(messages_json=b'[{"role": "user", "content": "Hello"}]')
             encoder.encode(EncodeRequest(conversation=greeting))

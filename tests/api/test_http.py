@@ -1,0 +1,253 @@
+import codecs
+import copy
+import json
+import random
+import socket
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from tests.api.clients import Refused, fetch, open_url, stats
+from tests.support.mesh import wait_until
+
+WEEK = "Monday, Tuesday, Wednesday,"
+COLOUR = [{"role": "user", "content": "Name a colour."}]
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+VALID = {
+    COMPLETIONS: {"prompt": WEEK, "max_tokens": 2},
+    CHAT: {"messages": COLOUR, "max_tokens": 2},
+    "/generate": {"text": WEEK, "sampling_params": {"max_new_tokens": 2}},
+}
+
+
+@pytest.fixture
+def client(echo):
+    with openai.OpenAI(base_url=f"{echo.url}/v1", api_key="none", max_retries=0) as client:
+        client._strict_response_validation = True
+        yield client
+
+
+def raw_request(server, head):
+    connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=30)
+    connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\n{head}\r\n\r\n".encode())
+    return connection
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_openai_client_lists_models_and_completes(client):
+    (model,) = client.models.list()
+    assert (model.id, model.max_model_len) == ("echo", 4096)
+    answer = client.completions.create(model="echo", prompt=[WEEK], max_tokens=6, logprobs=2)
+    (choice,) = answer.choices
+    assert (choice.text, choice.finish_reason, answer.usage.total_tokens) == (WEEK, "length", 12)
+    assert choice.logprobs.tokens == ["Monday", ",", " Tuesday", ",", " Wednesday", ","]
+    assert choice.logprobs.text_offset == [0, 6, 7, 15, 16, 26]
+    assert [len(top) for top in choice.logprobs.top_logprobs] == [2] * 6
+
+
+def test_the_openai_client_chats_whole_and_streamed(client):
+    parts = [{"type": "text", "text": "世"}, {"type": "text", "text": "界🙂"}]
+    request = {
+        "model": "echo",
+        "messages": [{"role": "developer", "content": parts}],
+        "max_completion_tokens": 50,
+        "logprobs": True,
+        "top_logprobs": 1,
+    }
+    whole = client.chat.completions.create(**request)
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == ("system\n世界🙂", "stop")
+    pieces = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
+    assert pieces.decode() == "<|im_start|>system\n世界🙂<|im_end|>"
+
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(**request, **options)
+    deltas = [chunk.choices[0] for chunk in chunks]
+    assert [each.delta.role for each in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+    assert "".join(each.delta.content for each in deltas) == choice.message.content
+    assert [token for each in deltas for token in each.logprobs.content] == choice.logprobs.content
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+    # An answer goes back into the next turn as the client gives it.
+    messages = [*COLOUR, choice.message.model_dump(), *COLOUR]
+    assert client.chat.completions.create(model="echo", messages=messages).usage.prompt_tokens > 40
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_openai_client_sees_typed_errors(client, stream):
+    messages = [{"role": "user", "content": f"{WEEK} " * 700}]
+    with pytest.raises(openai.BadRequestError, match=r"42\d\d tokens.*4096") as raised:
+        client.chat.completions.create(model="echo", messages=messages, stream=stream)
+    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(model="other", messages=COLOUR, stream=stream)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": None}])
+def test_a_chat_with_no_limit_fills_the_context(echo, limit):
+    messages = [{"role": "user", "content": f"{WEEK} " * 660}]
+    answer = fetch(echo, CHAT, {"messages": messages, "ignore_eos": True, **limit})
+    assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (
+        4096,
+        "length",
+    )
+
+
+@pytest.mark.parametrize("go_on", [False, True])
+def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
+    messages = [{"role": "assistant", "content": "It is"}]
+    answer = fetch(echo, CHAT, {"messages": messages, "continue_final_message": go_on})
+    assert answer["usage"]["prompt_tokens"] == (27 if go_on else 33)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "neutral", "other"),
+    [
+        (COMPLETIONS, "echo", False, True),
+        (COMPLETIONS, "best_of", 1, 2),
+        (COMPLETIONS, "presence_penalty", 0.0, 0.5),
+        (COMPLETIONS, "min_p", 0, "NaN"),
+        (COMPLETIONS, "logit_bias", {}, {"49152": 1}),
+        (COMPLETIONS, "never_heard_of", None, 0),
+        (CHAT, "tools", [], [{"type": "function"}]),
+        (CHAT, "response_format", {"type": "text"}, {"type": "json_object"}),
+        ("/generate", "logprob_start_len", -1, 0),
+        ("/generate", "lora_path", None, "adapter"),
+        ("/generate", "sampling_params.repetition_penalty", 1.0, 1.1),
+        ("/generate", "sampling_params.json_schema", None, "{}"),
+        ("/generate", "sampling_params.seed", None, 1),
+    ],
+)
+def test_an_unsupported_field_passes_only_if_it_asks_for_nothing(echo, path, name, neutral, other):
+    body = copy.deepcopy(VALID[path])
+    outer, _, inner = name.rpartition(".")
+    fields = body[outer] if outer else body
+    fields[inner] = neutral
+    assert "error" not in fetch(echo, path, body)
+    fields[inner] = other
+    with pytest.raises(Refused, match=f"^{name} is not supported") as raised:
+        fetch(echo, path, body)
+    assert (raised.value.status, raised.value.code) == (400, "unsupported_parameter")
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 0
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        (COMPLETIONS, b"", "JSON"),
+        (COMPLETIONS, b"[]", "JSON object"),
+        (COMPLETIONS, b'{"prompt": "\xff"}', "JSON"),
+        (COMPLETIONS, b'{"prompt": "\\ud800"}', "JSON"),
+        pytest.param(COMPLETIONS, b'{"prompt":' + b"[" * 100_000, "JSON", id="deep"),
+        (COMPLETIONS, {}, "prompt"),
+        (COMPLETIONS, {"prompt": [""]}, "empty"),
+        (COMPLETIONS, {"prompt": [[]]}, "empty"),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "one prompt"),
+        (COMPLETIONS, {"prompt": [1, "b"]}, "token ids"),
+        (COMPLETIONS, {"prompt": [2**40]}, "token ids"),
+        (COMPLETIONS, {"prompt": [True]}, r"prompt\[0\]"),
+        (COMPLETIONS, {"prompt": "a", "temperature": "NaN"}, "temperature"),
+        (COMPLETIONS, {"prompt": "a", "seed": 2**64}, "seed"),
+        (COMPLETIONS, {"prompt": "a", "stream_options": {"other": 1}}, "other"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": COLOUR * 4097}, "4096 entries"),
+        (CHAT, {"messages": [{"role": "user"}]}, r"messages\[0\].content"),
+        (CHAT, {"messages": [{"role": "cook", "content": ""}]}, r"messages\[0\].role"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        (CHAT, {"messages": COLOUR, "top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"messages": COLOUR, "max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (CHAT, {"messages": COLOUR, "chat_template_kwargs": {"chat_template": ""}}, "variable"),
+        (CHAT, {"messages": COLOUR, "chat_template_kwargs": nested(33)}, "32 levels"),
+        (CHAT, {"messages": COLOUR, "chat_template_kwargs": {"a": "b" * 70_000}}, "bytes"),
+        ("/generate", {}, "text or input_ids"),
+        ("/generate", {"text": "a", "input_ids": [1]}, "only one"),
+        ("/generate", {"text": ["a", "b"]}, "one string"),
+        ("/generate", {"input_ids": [[1], [2]]}, "one list"),
+    ],
+)
+def test_a_bad_body_is_named(echo, path, body, cause):
+    with pytest.raises(Refused, match=cause) as raised:
+        fetch(echo, path, body)
+    assert raised.value.status == 400
+
+
+def test_no_value_of_any_field_gives_a_server_error(echo):
+    names = """model prompt messages text input_ids stream stream_options n temperature top_p top_k
+        seed sampling_seed stop stop_token_ids ignore_eos no_stop_trim skip_special_tokens rid user
+        cache_salt logprobs top_logprobs top_logprobs_num return_logprob max_completion_tokens
+        chat_template_kwargs continue_final_message logit_bias tools"""
+    values = [None, True, False, 0, 1, -1, 2**31, -(2**63) - 1, 10**400, 0.5, 1e-320, 1e308, ""]
+    values += [
+        "\0",
+        "世\r\n",
+        [],
+        [[]],
+        [None],
+        [0],
+        [2**63],
+        [""],
+        [{}],
+        {},
+        {"": {}},
+        nested(200),
+    ]
+    rng, statuses = random.Random(0), set()
+    for _ in range(1000):
+        path = rng.choice(list(VALID))
+        body = copy.deepcopy(VALID[path])
+        for _ in range(rng.randint(1, 2)):
+            inner = rng.random() < 0.6 and path == "/generate"
+            fields = body["sampling_params"] if inner else body
+            fields[rng.choice(names.split())] = rng.choice(values)
+        try:
+            with open_url(echo, path, body) as response:
+                statuses.add(response.status)
+        except Refused as refused:
+            statuses.add(refused.status)
+    assert statuses == {200, 400, 404}
+
+
+def test_a_body_may_start_with_a_byte_order_mark(echo):
+    body = codecs.BOM_UTF8 + json.dumps(VALID[COMPLETIONS]).encode()
+    assert fetch(echo, COMPLETIONS, body)["choices"][0]["text"] == "Monday,"
+
+
+def test_a_body_past_the_limit_is_refused_unread(echo):
+    with raw_request(echo, f"Content-Length: {(16 << 20) + 1}") as connection:
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")
+
+
+def test_a_client_that_waits_is_told_to_continue_and_leaving_cancels_a_whole_answer(echo):
+    body = json.dumps({"prompt": WEEK, "max_tokens": 4000}).encode()
+    before = stats(echo)["cancellations"]
+    with raw_request(echo, f"Content-Length: {len(body)}\r\nExpect: 100-continue") as connection:
+        assert connection.recv(4096).startswith(b"HTTP/1.1 100")
+        connection.sendall(body)
+        wait_until(lambda: stats(echo)["running"] == 1)
+    wait_until(lambda: stats(echo)["running"] == 0)
+    assert stats(echo)["cancellations"] == before + 1
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/nothing%ff", 404), (COMPLETIONS, 405)])
+def test_a_wrong_route_or_method_gets_a_json_error(echo, path, status):
+    with pytest.raises(Refused) as raised:
+        fetch(echo, path)
+    assert raised.value.status == status
+
+
+def test_native_logprobs_and_request_id(echo):
+    options = {"return_logprob": True, "top_logprobs_num": 1, "return_text_in_logprobs": True}
+    meta = fetch(echo, "/generate", VALID["/generate"] | options | {"rid": "世"})["meta_info"]
+    assert meta["output_token_logprobs"][1] == [-0.125, 28, ","]
+    assert meta["output_top_logprobs"][1] == [[-0.125, 28, ","]]
+    assert (meta["id"], meta["finish_reason"]) == ("世", {"type": "length", "length": 2})
+
+
+def test_server_info_tells_the_port_and_the_limits(echo):
+    info = fetch(echo, "/server_info")
+    assert f"127.0.0.1:{info['grpc_port']}" == echo.grpc_address
+    assert (info["context_length"], info["max_total_num_tokens"]) == (4096, 16 << 20)

@@ -1,0 +1,157 @@
+"""What holds on every protocol, with a scheduler that repeats the prompt."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.api.clients import (
+    PROTOCOLS,
+    Refused,
+    Result,
+    call,
+    grpc_request,
+    inference,
+    open_url,
+    stats,
+)
+from tests.gateway.echo_scheduler import CACHED_TOKENS, END_TOKEN, REFUSED_SEED, logprob_at
+from tests.support.mesh import wait_until
+
+WEEK = "Monday, Tuesday, Wednesday,"
+NAN = float("nan")
+
+
+def test_every_protocol_gives_the_tokenizers_text_for_any_tokens(echo, smollm2):
+    tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+
+    def check(seed):
+        rng = random.Random(seed)
+        ids = [rng.randrange(rng.choice([300, 49152])) for _ in range(rng.randint(1, 30))]
+        ids += tokenizer.encode('世界 "👩‍👩‍👧"\n\ndata: \u2028').ids
+        rng.shuffle(ids) if seed % 2 else None
+        skip = rng.random() < 0.5
+        options = {"max_tokens": len(ids), "ignore_eos": True, "skip_special_tokens": skip}
+        text = tokenizer.decode(ids, skip_special_tokens=skip)
+        logprobs = [logprob_at(index) for index in range(len(ids))]
+        whole = Result(text, len(ids), len(ids), "length", None, logprobs)
+        assert all(call(echo, each, ids, logprobs=3, **options) == whole for each in PROTOCOLS)
+
+        start = rng.randrange(len(text) - 1)
+        stop = text[start : start + rng.randint(1, 9)].rstrip("\ufffd") or "never"
+        first, *others = (call(echo, each, ids, stop=[stop], **options) for each in PROTOCOLS)
+        assert others == [first] * len(others)
+        assert first.text == text.split(stop)[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, range(24)))
+
+
+def test_what_ends_a_request(echo, protocol):
+    def ending(prompt, **options):
+        result = call(echo, protocol, prompt, max_tokens=7, **options)
+        assert result.cached_tokens == CACHED_TOKENS
+        return result.text, result.tokens, result.finish, result.matched
+
+    assert ending(WEEK) == (WEEK + "Monday", 7, "length", None)
+    assert ending(WEEK, stop=["y, W"]) == ("Monday, Tuesda", 5, "stop", "y, W")
+    assert ending(WEEK, stop=["y, W"], no_stop_trim=True)[0] == "Monday, Tuesday, W"
+    assert ending(WEEK, stop=["Monday"]) == ("", 1, "stop", "Monday")
+    assert ending(WEEK, stop_token_ids=[28]) == ("Monday", 2, "stop", 28)
+    assert ending(WEEK, stop_token_ids=[28], no_stop_trim=True)[0] == "Monday,"
+    assert ending([28, END_TOKEN]) == (",", 2, "stop", END_TOKEN)
+    assert ending([28, END_TOKEN], ignore_eos=True) == (",,,,", 7, "length", None)
+    assert ending([0], stop_token_ids=[0], ignore_eos=True) == ("", 1, "stop", 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "top_p": 0, "top_k": 0, "seed": 0, "logprobs": 0, "n": 1},
+        {"temperature": 100, "top_p": 1, "top_k": 2**31 - 1, "seed": 2**64 - 1, "logprobs": 20},
+        {"temperature": 1e-30, "top_k": -1, "stop": ["x" * 256] * 32, "stop_token_ids": [9] * 256},
+    ],
+)
+def test_values_at_their_limits_pass(echo, protocol, options):
+    assert call(echo, protocol, [49151] * 4095, max_tokens=1, **options).tokens == 1
+
+
+BAD_REQUESTS = [
+    ("", {}, "invalid_value", "empty"),
+    ([], {}, "invalid_value", "empty"),
+    ([5, 49152], {}, "invalid_value", "49152"),
+    ([5, -1], {}, "invalid_value", "-1"),
+    ([5] * 4096, {}, "context_length_exceeded", "4096 tokens, but the context holds 4096"),
+    (" a" * 5000, {}, "context_length_exceeded", "5000 tokens, but the context holds 4096"),
+    ("a" * 200_000, {}, "context_length_exceeded", "200000 bytes"),
+    (WEEK, {"max_tokens": 4091}, "context_length_exceeded", "6 tokens and .*tokens is 4091"),
+    (WEEK, {"max_tokens": 0}, "invalid_value", "max_.*tokens"),
+    (WEEK, {"temperature": -1}, "invalid_value", "temperature"),
+    (WEEK, {"temperature": 101}, "invalid_value", "temperature"),
+    (WEEK, {"top_p": 1.5}, "invalid_value", "top_p"),
+    (WEEK, {"top_k": -2}, "invalid_value", "top_k"),
+    (WEEK, {"logprobs": 21}, "invalid_value", "logprobs"),
+    (WEEK, {"stop": [""]}, "invalid_value", "stop"),
+    (WEEK, {"stop": ["x"] * 33}, "invalid_value", "32"),
+    (WEEK, {"stop": ["x" * 257]}, "invalid_value", "256"),
+    (WEEK, {"stop_token_ids": [49152]}, "invalid_value", "49152"),
+    (WEEK, {"stop_token_ids": [9] * 257}, "invalid_value", "256"),
+    (WEEK, {"cache_salt": "x" * 257}, "invalid_value", "cache_salt"),
+    (WEEK, {"n": 2}, "unsupported_parameter", "^n "),
+    (WEEK, {"n": 0}, "unsupported_parameter", "^n "),
+    (WEEK, {"temperature": NAN}, None, "temperature|JSON"),
+    (WEEK, {"top_p": NAN}, None, "top_p|JSON"),
+    (WEEK, {"temperature": float("inf")}, None, "temperature|JSON"),
+]
+
+
+def test_bad_requests_are_refused_by_cause_before_a_stream_opens_and_harm_nobody(echo, protocol):
+    with ThreadPoolExecutor() as pool:
+        neighbour = pool.submit(call, echo, protocol, WEEK, max_tokens=300)
+        for prompt, options, code, cause in BAD_REQUESTS:
+            with pytest.raises(Refused, match=cause) as raised:
+                call(echo, protocol, prompt, **options)
+            assert raised.value.status in (400, "INVALID_ARGUMENT")
+            assert code in (raised.value.code, None)
+        assert neighbour.result().text == WEEK * 50
+
+
+def test_a_full_queue_is_no_stream_either(echo, protocol):
+    with pytest.raises(Refused) as raised:
+        call(echo, protocol, WEEK, seed=REFUSED_SEED)
+    assert raised.value.status in (429, "RESOURCE_EXHAUSTED")
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "batch", "completions"])
+def test_another_model_is_not_found(echo, protocol):
+    assert call(echo, protocol, WEEK, model="echo", max_tokens=1).text == "Monday"
+    with pytest.raises(Refused, match="'echo', not 'other") as raised:
+        call(echo, protocol, WEEK, model="other" + "世" * 20_000)
+    assert (raised.value.status in (404, "NOT_FOUND"), raised.value.code) == (
+        True,
+        "model_not_found",
+    )
+
+
+def test_an_unset_limit_fills_the_context_unless_the_format_has_a_default(echo, protocol):
+    default = {"generate": 128, "completions": 16}.get(protocol.split()[0], 196)
+    assert call(echo, protocol, [28] * 3900).tokens == default
+    assert call(echo, protocol, [28] * 3900, max_tokens=None).tokens == 196
+    assert call(echo, protocol, [28] * 4090).tokens == 6
+
+
+def test_a_disconnect_cancels_and_a_busy_cache_is_not_flushed(echo):
+    before = stats(echo)["cancellations"]
+    body = {"prompt": WEEK, "max_tokens": 4000, "stream": True}
+    with inference(echo) as stub, open_url(echo, "/v1/completions", body):
+        stream = stub.Generate(grpc_request(WEEK))
+        next(stream)
+        assert stats(echo)["running"] == 2
+        with pytest.raises(Refused, match="busy") as raised:
+            open_url(echo, "/flush_cache")
+        assert raised.value.status == 400
+    wait_until(lambda: stats(echo)["running"] == 0)
+    assert stats(echo)["cancellations"] == before + 2
+    with open_url(echo, "/flush_cache", b"") as response:
+        assert response.status == 200

@@ -1,0 +1,87 @@
+import random
+from collections import Counter
+
+import pytest
+
+from radixmesh.arrays import pack
+from radixmesh.mesh.v1.detokenizer_pb2 import TextOptions, TextOrders, TextSequence, TextUpdates
+from radixmesh.mesh.v1.scheduler_pb2 import Sequence, Updates
+from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter
+from radixmesh.services.detokenizer.pieces import Pieces
+from tests.gateway.echo_scheduler import Echo, logprob_at, step
+
+BYTES = [bytes([byte]) for byte in range(256)]
+PIECES = Pieces(BYTES, BYTES)
+
+
+def submit(core, sequence_id, prompt, max_tokens, **options):
+    """Returns the echo scheduler's side of the sequence."""
+    sequence = Sequence(id=sequence_id, prompt=pack(prompt), max_tokens=max_tokens)
+    if sequence_id & 1:
+        sequence.sampling.top_logprobs = 2
+    order = TextSequence(sequence=sequence, options=TextOptions(**options))
+    (onward,) = core.forward(TextOrders(submits=[order])).submits
+    assert onward == sequence
+    return {sequence_id: Echo(onward)}
+
+
+@pytest.mark.parametrize("rate", [500, 6000])
+def test_chunks_keep_to_the_budget_but_first_and_last_never_wait(rate):
+    core, echoes, lengths = Filter(PIECES), {}, {}
+    for sequence_id in range(0, 200, 2):
+        lengths[sequence_id] = 200 + sequence_id // 10
+        echoes |= submit(core, sequence_id, b"abc", lengths[sequence_id], chunks_per_second=rate)
+    tokens, chunks, steps = Counter(), Counter(), 0
+    while echoes:
+        steps += 1
+        out, _ = core.translate(Updates(progress=[step(echoes)]), steps * 0.003)
+        for chunk in out.chunks:
+            tokens[chunk.id] += len(chunk.token_ids)
+            chunks[chunk.id] += 1
+        for sequence_id, length in lengths.items():
+            if steps in (1, length):
+                assert tokens[sequence_id] == steps
+    between = chunks.total() - 2 * len(lengths)
+    assert 0.9 * rate * steps * 0.003 < between <= rate * (steps * 0.003 + BURST_SECONDS) + 1
+    assert max(chunks.values()) <= 1.2 * min(chunks.values()) + 1
+
+
+def test_within_the_budget_every_token_leaves_at_once():
+    core = Filter(PIECES)
+    echoes = submit(core, 2, b"abc", 50, chunks_per_second=2000)
+    for index in range(50):
+        out, _ = core.translate(Updates(progress=[step(echoes)]), index * 0.001)
+        assert [chunk.text for chunk in out.chunks] == ["abc"[index % 3]]
+
+
+def test_held_tokens_leave_with_time_when_no_step_comes():
+    core = Filter(PIECES)
+    echoes = submit(core, 2, b"abcd", 50, chunks_per_second=10)
+    for _ in range(4):
+        core.translate(Updates(progress=[step(echoes)]), 0)
+    assert core.holds_tokens
+    core.release(out := TextUpdates(), 1)
+    assert [chunk.text for chunk in out.chunks] == ["cd"]
+    assert not core.holds_tokens
+
+
+def test_a_stop_string_ends_the_sequence_at_once_and_drops_later_tokens():
+    core = Filter(PIECES)
+    echoes = submit(core, 3, b"abcdef", 50, stop_strings=["bc"], chunks_per_second=1)
+    out, stopped = core.translate(Updates(progress=[step(echoes) for _ in range(5)]), 0)
+    (chunk,) = out.chunks
+    assert (chunk.text, bytes(chunk.token_ids[:]), len(chunk.logprobs)) == ("a", b"abc", 3)
+    assert (chunk.stop_string, stopped) == ("bc", [3])
+    assert not core.translate(Updates(progress=[step(echoes)]), 9)[0].chunks
+
+
+def test_logprobs_in_flight_for_a_cancelled_sequence_go_to_nobody_else():
+    rng, core, echoes, seen = random.Random(0), Filter(PIECES), {}, Counter()
+    for now in range(200):
+        echoes |= submit(core, 2 * now + rng.randint(0, 1), b"abc", 30)
+        core.forward(TextOrders(cancels=[rng.randint(0, 2 * now)]))  # the scheduler goes on
+        for chunk in core.translate(Updates(progress=[step(echoes)]), now)[0].chunks:
+            expected = [logprob_at(seen[chunk.id])] if chunk.id & 1 else []
+            assert [token.logprob for token in chunk.logprobs] == expected
+            seen[chunk.id] += 1
+    assert seen.total() > 3000

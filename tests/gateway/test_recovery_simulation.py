@@ -1,0 +1,116 @@
+"""The gateway's ledger and the detokenizer's filter, joined by queues that a fault empties."""
+
+import random
+from collections import deque
+
+import pytest
+
+from radixmesh.arrays import pack
+from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
+from radixmesh.services.detokenizer.filter import Filter
+from radixmesh.services.detokenizer.pieces import Pieces
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.generation import Generation, Mailbox, Output
+from radixmesh.services.gateway.ledger import Ledger
+from radixmesh.services.gateway.request import Draft, ServedModel, set_prompt, validate
+from radixmesh.settings import Settings
+from tests.gateway.echo_scheduler import Echo, greeting, step
+
+MODEL = ServedModel(greeting(256, 4096), Settings())
+BYTES = [bytes([byte]) for byte in range(256)]
+PIECES = Pieces(BYTES, [b"" if byte < b" " else byte for byte in BYTES])
+
+
+class Link:
+    def __init__(self, ledger):
+        self.filter, self.echoes = Filter(PIECES), {}
+        self.orders, self.onward, self.updates, self.texts = (deque() for _ in range(4))
+        self.ledger = ledger
+        ledger.connect(self.orders.append)
+
+    def move(self, hop, now):
+        if hop == 0 and self.orders:
+            self.onward.append(self.filter.forward(self.orders.popleft()))
+        elif hop == 1 and self.onward:
+            orders = self.onward.popleft()
+            self.echoes |= {sequence.id: Echo(sequence) for sequence in orders.submits}
+            for sequence_id in orders.cancels:
+                self.echoes.pop(sequence_id, None)
+        elif hop == 2 and self.echoes:
+            self.updates.append(step(self.echoes))
+        elif hop == 3:
+            out, stopped = self.filter.translate(Updates(progress=self.updates), now)
+            self.updates.clear()
+            self.texts.extend(out.chunks)
+            self.onward.append(Orders(cancels=stopped))
+        elif hop == 4:
+            while self.texts:
+                self.ledger.receive(self.texts.popleft())
+
+
+def random_draft(rng):
+    prompt = list("".join(rng.choices("ab世🙂\x01", k=rng.randint(1, 12))).encode())
+    prompt.insert(rng.randint(0, len(prompt)), rng.choice([2, 97, 0xE4, 0xFF]))
+    return Draft(
+        names={},
+        chunks_per_second=rng.choice([0, 1, 10]),
+        prompt=pack(prompt),
+        max_tokens=rng.randint(1, 60),
+        stop=["".join(rng.choices("ab世", k=rng.randint(2, 4))) for _ in range(rng.randint(0, 2))],
+        ignore_eos=rng.random() < 0.5,
+        include_stop=rng.random() < 0.3,
+        keep_special_tokens=rng.random() < 0.3,
+        top_logprobs=rng.choice([None, 0, 2]),
+    )
+
+
+def accept(ledger, draft, mailbox):
+    order = validate(draft, MODEL)
+    set_prompt(order, draft.prompt, draft, MODEL)
+    generation = Generation("", order, None, mailbox.notify)
+    generation.prompt_tokens = len(draft.prompt) // 4
+    ledger.add(generation)
+    return generation
+
+
+def run(drafts, rng, break_chance):
+    ledger, mailbox, now = Ledger(), Mailbox(), 0
+    link, waiting, outputs = Link(ledger), deque(drafts), {}
+    while waiting or ledger or mailbox:
+        now += 0.01
+        if rng.random() < break_chance and all(each.breaks < 3 for each in outputs):
+            ledger.disconnect()
+            if waiting:
+                outputs[accept(ledger, waiting.popleft(), mailbox)] = []
+            link = Link(ledger)
+        if waiting and rng.random() < 0.1:
+            outputs[accept(ledger, waiting.popleft(), mailbox)] = []
+        if mailbox and rng.random() < 0.3:
+            generation = mailbox.pop()
+            outputs[generation].append(generation.take())
+        link.move(rng.randrange(5), now)
+    assert ledger.prompt_bytes == 0
+    for parts in outputs.values():
+        assert [part.offset for part in parts] == [0, *(part.end for part in parts[:-1])]
+        assert [bool(part.finish) for part in parts] == [False] * (len(parts) - 1) + [True]
+    return [(Output.join(parts), each.cached_tokens) for each, parts in outputs.items()]
+
+
+def test_broken_links_and_any_chunking_change_no_output():
+    for seed in range(150):
+        rng = random.Random(seed)
+        drafts = [random_draft(rng) for _ in range(6)]
+        assert run(drafts, rng, 0.03) == run(drafts, rng, 0), f"seed {seed}"
+
+
+def test_a_request_that_only_ever_sees_broken_links_fails():
+    ledger = Ledger()
+    generation = accept(ledger, random_draft(random.Random(0)), Mailbox())
+    for _ in range(limits.BREAKS_WITHOUT_PROGRESS):
+        assert generation.error is None
+        Link(ledger)
+        ledger.disconnect()
+    with pytest.raises(ApiError) as raised:
+        generation.take()
+    assert (raised.value.reason, len(ledger)) == (Reason.INTERNAL, 0)
