@@ -8,14 +8,19 @@ from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.detokenizer.sequence import Sequence
 
 BURST_SECONDS = 0.02
-"""How much unspent budget a link saves up, and so the longest burst of work for the gateway."""
+"""How much budget a link may save up, or owe."""
+MAX_HELD_TOKENS = 64
+"""A sequence that holds this many gets its chunk even while the link is in debt."""
+_URGENT_COST = 2
+"""In chunks: with a first or last one, the gateway also opens or closes a call."""
 
 
 class Filter:
     """The sequences of one link.
 
     A chunk costs the gateway far more than a token does, so chunks are rationed. The budget grows
-    with time, and goes to the sequences that have waited longest. First and last chunks are free.
+    with time, and goes to the sequences that have waited longest. First and last chunks never
+    wait but do spend it, so that a burst of new calls has the gateway to itself.
     """
 
     def __init__(self, pieces: Pieces) -> None:
@@ -55,9 +60,9 @@ class Filter:
                 if sequence.ended:
                     urgent[sequence.id] = sequence
                     stopped.append(sequence.id)
+        self._spent_until = max(self._spent_until, now - BURST_SECONDS)
         for sequence in urgent.values():
-            sequence.write_chunk(out)
-            self._waiting.pop(sequence.id, None)
+            self._write(sequence, out, now, _URGENT_COST)
             if sequence.ended:
                 self._forget(sequence.id)
         self.release(out, now)
@@ -66,10 +71,17 @@ class Filter:
     def release(self, out: TextUpdates, now: float) -> None:
         """Add as many waiting chunks to `out` as the budget allows."""
         self._spent_until = max(self._spent_until, now - BURST_SECONDS)
-        while self._waiting and self._spent_until <= now:
-            _, sequence = self._waiting.popitem(last=False)
-            sequence.write_chunk(out)
-            self._spent_until += sequence.chunk_seconds
+        while self._waiting:
+            sequence = next(iter(self._waiting.values()))
+            if self._spent_until > now and len(sequence.token_ids) < MAX_HELD_TOKENS:
+                break
+            self._write(sequence, out, now)
+
+    def _write(self, sequence: Sequence, out: TextUpdates, now: float, cost: int = 1) -> None:
+        sequence.write_chunk(out)
+        self._waiting.pop(sequence.id, None)
+        spent_until = self._spent_until + cost * sequence.chunk_seconds
+        self._spent_until = min(spent_until, now + BURST_SECONDS)
 
     def _apply(self, progress: Progress, urgent: dict[int, Sequence]) -> None:
         live, waiting = self._live, self._waiting

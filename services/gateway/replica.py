@@ -20,7 +20,7 @@ from radixmesh.settings import Settings
 log = logging.getLogger(__name__)
 
 _COMMAND_SECONDS = 10
-_GAP_SECONDS = 0.001
+_GAP_SECONDS = 0.002
 """Separate calls arrive one by one. A frame for each would cost every service more than they do."""
 
 

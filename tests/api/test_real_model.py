@@ -5,10 +5,17 @@ import uuid
 import openai
 import pytest
 
-from tests.api.clients import PROTOCOLS, call
+from tests.api.clients import call
 
 WEEK = "Monday, Tuesday, Wednesday,"
 GREEDY = " Thursday, Friday, Saturday, Sunday, Monday, Tuesday, Wednesday,"
+ROUTES = "grpc", "generate", "completions stream"
+
+
+@pytest.fixture(params=ROUTES)
+def protocol(request):
+    """One form of each route: that the forms agree is tested with no model."""
+    return request.param
 
 
 def test_greedy_text_keeps_its_first_space(smollm2_mesh, protocol):
@@ -36,7 +43,7 @@ def test_a_seed_gives_one_text_on_every_protocol(smollm2_mesh):
     texts = []
     for seed in range(3):
         options = {"temperature": 1, "top_p": 1, "top_k": -1, "seed": seed, "max_tokens": 6}
-        (text,) = {call(smollm2_mesh, each, "Once upon", **options).text for each in PROTOCOLS}
+        (text,) = {call(smollm2_mesh, each, "Once upon", **options).text for each in ROUTES}
         texts.append(text)
     assert len(set(texts)) > 1
 

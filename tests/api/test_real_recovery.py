@@ -19,7 +19,8 @@ POOL_TOKENS = 1536
 def mesh(tmp_path_factory):
     model = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
     sizes = ["--max-total-tokens", POOL_TOKENS, "--max-running-requests", len(PROTOCOLS)]
-    with Mesh(model, "--device", "cpu", "--dtype", "float32", *sizes) as mesh:
+    flags = ["--device", "cpu", "--dtype", "float32", *sizes]
+    with Mesh(model, *flags, env={"OMP_NUM_THREADS": "1"}) as mesh:
         yield mesh
 
 

@@ -6,7 +6,7 @@ import pytest
 from radixmesh.arrays import pack
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOptions, TextOrders, TextSequence, TextUpdates
 from radixmesh.mesh.v1.scheduler_pb2 import Sequence, Updates
-from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter
+from radixmesh.services.detokenizer.filter import BURST_SECONDS, MAX_HELD_TOKENS, Filter
 from radixmesh.services.detokenizer.pieces import Pieces
 from tests.gateway.echo_scheduler import Echo, logprob_at, step
 
@@ -25,7 +25,7 @@ def submit(core, sequence_id, prompt, max_tokens, **options):
     return {sequence_id: Echo(onward)}
 
 
-@pytest.mark.parametrize("rate", [500, 6000])
+@pytest.mark.parametrize("rate", [2000, 6000])
 def test_chunks_keep_to_the_budget_but_first_and_last_never_wait(rate):
     core, echoes, lengths = Filter(PIECES), {}, {}
     for sequence_id in range(0, 200, 2):
@@ -42,7 +42,7 @@ def test_chunks_keep_to_the_budget_but_first_and_last_never_wait(rate):
             if steps in (1, length):
                 assert tokens[sequence_id] == steps
     between = chunks.total() - 2 * len(lengths)
-    assert 0.9 * rate * steps * 0.003 < between <= rate * (steps * 0.003 + BURST_SECONDS) + 1
+    assert 0.8 * rate * steps * 0.003 < between <= rate * (steps * 0.003 + BURST_SECONDS) + 1
     assert max(chunks.values()) <= 1.2 * min(chunks.values()) + 1
 
 
@@ -61,8 +61,18 @@ def test_held_tokens_leave_with_time_when_no_step_comes():
         core.translate(Updates(progress=[step(echoes)]), 0)
     assert core.holds_tokens
     core.release(out := TextUpdates(), 1)
-    assert [chunk.text for chunk in out.chunks] == ["cd"]
+    assert [chunk.text for chunk in out.chunks] == ["bcd"]
     assert not core.holds_tokens
+
+
+def test_a_flood_of_short_requests_holds_back_a_long_one_only_so_far():
+    core, sizes = Filter(PIECES), []
+    echoes = submit(core, 0, b"abc", 1 + 2 * MAX_HELD_TOKENS + 5, chunks_per_second=100)
+    for index in range(1, 200):
+        echoes |= submit(core, 2 * index, b"abc", 1, chunks_per_second=100)
+        out, _ = core.translate(Updates(progress=[step(echoes)]), index * 0.001)
+        sizes += [len(chunk.token_ids) for chunk in out.chunks if chunk.id == 0]
+    assert sizes == [1, MAX_HELD_TOKENS, MAX_HELD_TOKENS, 5]
 
 
 def test_a_stop_string_ends_the_sequence_at_once_and_drops_later_tokens():
