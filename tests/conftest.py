@@ -1,9 +1,15 @@
+import os
+import shutil
+
 import pytest
 
 from radixmesh.checkpoint import locate
 from tests.support.mesh import Mesh
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported.
 
 
 @pytest.fixture(scope="session")

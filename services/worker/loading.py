@@ -1,6 +1,7 @@
 """From settings to an engine: choose the device, load the weights and size the KV pool."""
 
 import logging
+import os
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,7 @@ def load_engine(settings: Settings) -> Engine:
     config = read_config(locate(settings.model_path, settings.revision, weights=False))
     family = family_of(config)
     device = _device(settings)
+    uses_kernels = _uses_kernels(settings, device)
     dtype = _dtype(settings, config, device)
     context_length = _context_length(settings, config)
     rope = rope_table(config, context_length, device)
@@ -64,7 +66,7 @@ def load_engine(settings: Settings) -> Engine:
         *(capacity.num_pages * capacity.page_size, pool.cache.nbytes / 2**30),
     )
     backend: Backend
-    if _uses_kernels(settings, device):
+    if uses_kernels:
         from radixmesh.services.worker.backends.fused import FusedBackend
 
         graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or 2048
@@ -82,9 +84,16 @@ def _device(settings: Settings) -> torch.device:
 
 
 def _uses_kernels(settings: Settings, device: torch.device) -> bool:
-    if settings.attention_backend == "auto":
-        return device.type == "cuda"
-    return settings.attention_backend == "triton"
+    if device.type == "cuda":
+        return settings.attention_backend != "torch"
+    if settings.attention_backend != "triton":
+        return False
+    if os.environ.get("TRITON_INTERPRET") != "1" or settings.dtype not in ("float32", "float16"):
+        raise StartupError(
+            "--attention-backend triton on a CPU is for tests: "
+            "it needs TRITON_INTERPRET=1, and --dtype float32 or float16"
+        )
+    return True
 
 
 def _dtype(settings: Settings, config: ModelConfig, device: torch.device) -> torch.dtype:

@@ -1,0 +1,315 @@
+"""Paged attention, as two kernels that work through lists of items.
+
+An item is some rows of queries and a range of one slot's keys; a program does it for one KV head.
+
+- A wide item has a tile of rows: a piece of a prompt, or single rows that share a prefix.
+- A narrow item has one row. A long context is split into several.
+
+A row whose keys lie in several items gets a part from each, and its last narrow item merges them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
+
+ITEM_WORDS = 8
+"""Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
+
+Narrow: row, slot, first key, end of keys, its part, the row's first part, the row's parts, and how
+many of those are narrow. Padding has zeros.
+"""
+_ITEM_WORDS = tl.constexpr(ITEM_WORDS)
+
+
+@dataclass
+class Work:
+    """A step's attention, on the device."""
+
+    page_table: Tensor
+    positions: Tensor
+    first_parts: Tensor
+    """For each row."""
+    narrow: Tensor
+    wide: Tensor
+    num_wide: Tensor
+    parts: Tensor
+    """[parts, heads, head size] in float32: attention over a range of keys."""
+    weights: Tensor
+    """[parts, heads]: log2 of that range's softmax denominator."""
+    arrivals: Tensor
+    """[parts, KV heads] of zeros, in which a row's narrow items count themselves."""
+
+
+@triton.jit
+def _attend(
+    state,
+    q,
+    source,
+    first,
+    end,
+    limits,
+    scale,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MASKED: tl.constexpr,
+):
+    """Online softmax over keys `first` to `end`, of which each row sees those below its limit."""
+    mixed, peak, total = state
+    keys, values, pages = source
+    n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
+    for start in range(first, end, BLOCK_N):
+        if PAGE >= BLOCK_N:
+            cells = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE + n
+        else:
+            cells = tl.load(pages + (start + n) // PAGE, start + n < end, other=0).to(tl.int64)
+            cells = cells * PAGE + n % PAGE
+        at = cells[:, None] * SIZE + d
+        inside = (d < SIZE) & (start + n < end)[:, None] if MASKED else d < SIZE
+        scores = tl.dot(q, tl.load(keys + at, inside, other=0).T, input_precision="ieee")
+        if MASKED:
+            scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        shares, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        v = tl.load(values + at, inside, other=0)
+        mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        peak, total = new_peak, total * fade + tl.sum(shares, 1)
+    return mixed, peak, total
+
+
+@triton.jit
+def _no_keys_yet(q):
+    total = tl.zeros((q.shape[0],), tl.float32)
+    return tl.zeros(q.shape, tl.float32), total - float("inf"), total
+
+
+@triton.jit
+def _merge(
+    out,
+    parts,
+    weights,
+    count,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    p = tl.arange(0, BLOCK_P)[:, None, None]
+    g = tl.minimum(tl.arange(0, BLOCK_G), GROUP - 1)[None, :, None]
+    d = tl.arange(0, BLOCK_D)[None, None, :]
+    mixed = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
+    total = tl.zeros((1, BLOCK_G, 1), tl.float32)
+    peak = total - float("inf")
+    for start in tl.range(0, count, BLOCK_P, num_stages=1):
+        at, inside = (start + p) * HEADS + g, start + p < count
+        logs = tl.load(weights + at, inside, other=float("-inf"), cache_modifier=".cg")
+        values = tl.load(parts + at * SIZE + d, inside & (d < SIZE), other=0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
+        shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        mixed = mixed * fade + tl.sum(values * shares, 0, keep_dims=True)
+        peak, total = new_peak, total * fade + tl.sum(shares, 0, keep_dims=True)
+    tl.store(out + g * SIZE + d, mixed / total, d < SIZE)
+
+
+@triton.jit
+def _narrow(
+    out,
+    qkv,
+    cache,
+    page_table,
+    items,
+    parts,
+    weights,
+    arrivals,
+    scale,
+    head_stride,
+    table_stride,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+):
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    item, head = items + tl.program_id(1) * _ITEM_WORDS, tl.program_id(0)
+    row, slot, first, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    part, first_part = tl.load(item + 4), tl.load(item + 5)
+    num_parts, num_narrow = tl.load(item + 6), tl.load(item + 7)
+    await_inputs()
+    if end == 0:
+        return
+    g, d = tl.arange(0, max(BLOCK_G, 16)), tl.arange(0, BLOCK_D)[None, :]
+    within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
+    queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
+    q = tl.load(queries + within, inside, other=0)
+    keys = cache + head.to(tl.int64) * head_stride
+    values = cache + (KV_HEADS + head).to(tl.int64) * head_stride
+    source = keys, values, page_table + slot * table_stride
+    mixed, peak, total = _attend(
+        _no_keys_yet(q), q, source, first, end, end, scale, PAGE, SIZE, BLOCK_N, True
+    )
+    mixed /= total[:, None]
+    out += (row.to(tl.int64) * HEADS + head * GROUP) * SIZE
+    if num_parts == 1:
+        tl.store(out + within, mixed, inside)
+        return
+    at = part * HEADS + head * GROUP
+    tl.store(parts + at * SIZE + within, mixed, inside)
+    tl.store(weights + at + g, peak + tl.log2(total), g < GROUP)
+    tl.debug_barrier()
+    if num_narrow > 1:
+        arrivals += first_part * KV_HEADS + head
+        if tl.atomic_add(arrivals, 1, sem="acq_rel") < num_narrow - 1:
+            return
+        tl.store(arrivals, 0)
+    at = first_part * HEADS + head * GROUP
+    _merge(
+        out,
+        parts + at * SIZE,
+        weights + at,
+        num_parts,
+        HEADS,
+        GROUP,
+        SIZE,
+        BLOCK_P,
+        BLOCK_G,
+        BLOCK_D,
+    )
+
+
+@triton.jit
+def job_of_turn(turn):
+    """Jobs are sorted by size. Dealing them back and forth gives every program the same work."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    return turn * programs + program + turn % 2 * (programs - 1 - 2 * program)
+
+
+@triton.jit
+def num_turns(jobs):
+    full = jobs // tl.num_programs(0)
+    return full + (job_of_turn(full) < jobs)
+
+
+@triton.jit
+def _wide(
+    out,
+    qkv,
+    cache,
+    page_table,
+    items,
+    num_items,
+    positions,
+    first_parts,
+    parts,
+    weights,
+    scale,
+    head_stride,
+    table_stride,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+):
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    turns = num_turns(tl.load(num_items) * KV_HEADS)
+    await_inputs()
+    m, d = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    for turn in range(turns):
+        job = job_of_turn(turn)
+        item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
+        row, slot, first = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        end, count, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        rows = (row + tl.minimum(m // GROUP, count - 1)).to(tl.int64)
+        heads, real = head * GROUP + m % GROUP, m < count * GROUP
+        q = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * SIZE + d, d < SIZE, other=0)
+        limits = tl.minimum(tl.load(positions + rows) + 1, end)
+        seen_by_all = tl.minimum(tl.load(positions + row) + 1, end) // BLOCK_N * BLOCK_N
+        keys = cache + head.to(tl.int64) * head_stride
+        values = cache + (KV_HEADS + head).to(tl.int64) * head_stride
+        source = keys, values, page_table + slot * table_stride
+        state = _attend(
+            _no_keys_yet(q),
+            q,
+            source,
+            first,
+            seen_by_all,
+            limits,
+            scale,
+            PAGE,
+            SIZE,
+            BLOCK_N,
+            False,
+        )
+        mixed, peak, total = _attend(
+            state, q, source, seen_by_all, end, limits, scale, PAGE, SIZE, BLOCK_N, True
+        )
+        mixed /= total[:, None]
+        if part < 0:
+            tl.store(out + (rows * HEADS + heads) * SIZE + d, mixed, real & (d < SIZE))
+        else:
+            at = (tl.load(first_parts + rows) + part) * HEADS + heads
+            tl.store(parts + at * SIZE + d, mixed, real & (d < SIZE))
+            tl.store(weights + at, (peak + tl.log2(total))[:, None], real)
+
+
+KEY_BLOCK = 128
+"""An item's first key is a multiple of this, or of the narrow kernel's block for a narrow item."""
+
+NARROW = {"block": 64, "num_warps": 4, "num_stages": 3}
+WIDE = {"block": 64, "num_warps": 8, "num_stages": 3, "per": 1, "tile": 128}
+
+
+def tile_rows(cache: Tensor) -> int:
+    """Rows times query heads of one KV head, in a wide item."""
+    return WIDE["tile"] if cache.shape[-1] * cache.itemsize <= 256 else 32
+
+
+def _shape(out: Tensor, cache: Tensor, work: Work) -> tuple[float | int, ...]:
+    _, kv_heads, _, page_size, size = cache.shape
+    return (
+        *(math.log2(math.e) / math.sqrt(size), cache.stride(1), work.page_table.stride(0)),
+        *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
+        max(triton.next_power_of_2(size), 16),
+    )
+
+
+def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
+    small = cache.shape[-1] * cache.itemsize <= 256
+    _wide[(PROCESSORS * WIDE["per"],)](
+        *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
+        *(work.first_parts, work.parts, work.weights, *_shape(out, cache, work)),
+        *(WIDE["block"] if small else 32, tile_rows(cache)),
+        num_warps=WIDE["num_warps"] if small else 4,
+        num_stages=WIDE["num_stages"] if small else 2,
+        **OVERLAP,
+    )
+
+
+def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
+    """Runs after the wide items, whose parts it merges."""
+    _, kv_heads, _, _, size = cache.shape
+    small = size * cache.itemsize <= 256
+    block_g = triton.next_power_of_2(out.shape[1] // size // kv_heads)
+    block_p = max(
+        min(1024 * NARROW["num_warps"] // (block_g * triton.next_power_of_2(size)), 16), 1
+    )
+    _narrow[kv_heads, len(work.narrow)](
+        *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
+        *(*_shape(out, cache, work), NARROW["block"] if small else 32, block_g, block_p),
+        num_warps=NARROW["num_warps"],
+        num_stages=NARROW["num_stages"] if small else 2,
+        **OVERLAP,
+    )

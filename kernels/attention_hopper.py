@@ -1,0 +1,260 @@
+"""Wide attention for Hopper, in Gluon, which can keep the tensor cores busy during the softmax.
+
+One warp copies pages into shared memory. Two warpgroups each own half of an item's rows, and do one
+block's softmax while the block before is multiplied with its values. Triton's interpreter cannot
+run Gluon, so this kernel's tests need the GPU.
+"""
+
+import math
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from radixmesh.kernels.attention import ITEM_WORDS, KEY_BLOCK, Work, job_of_turn, num_turns
+from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
+
+_ITEM_WORDS = gl.constexpr(ITEM_WORDS)
+_BLOCK = gl.constexpr(KEY_BLOCK)
+_STAGES = gl.constexpr(2)
+_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+
+
+@gluon.jit
+def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.constexpr):
+    """Pages past `end` repeat the last one: they are masked, but must be finite."""
+    blocks, full, empty = ring
+    ROWS: gl.constexpr = boxes.block_shape[0]
+    DOWN: gl.constexpr = _BLOCK // ROWS
+    ACROSS: gl.constexpr = blocks.shape[2] // 64
+    # In memory a block is columns of 64 values, each of which is boxes one below another.
+    cut = blocks._reinterpret(blocks.dtype, [_STAGES * ACROSS * DOWN, ROWS, 64], _SWIZZLED)
+    cells = ()
+    for down in gl.static_range(DOWN):
+        key = gl.minimum(start + down * ROWS, (end - 1) // ROWS * ROWS)
+        cells += (first_cell + gl.load(pages + key // PAGE) * PAGE + key % PAGE,)
+    stage = count % _STAGES
+    mbarrier.wait(empty.index(stage), count // _STAGES & 1 ^ 1)
+    mbarrier.expect(full.index(stage), _BLOCK * blocks.shape[2] * 2)
+    for down in gl.static_range(DOWN):
+        for across in gl.static_range(ACROSS):
+            box = cut.index((stage * ACROSS + across) * DOWN + down)
+            tma.async_copy_global_to_shared(
+                boxes, [cells[down], across * 64], full.index(stage), box
+            )
+
+
+@gluon.jit
+def _copy(
+    boxes, keys, values, items, turns, table, head_cells, KV_HEADS: gl.constexpr, PAGE: gl.constexpr
+):
+    page_table, table_stride = table
+    count = 0
+    for turn in range(turns):
+        job = job_of_turn(turn)
+        item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
+        pages, end = page_table + gl.load(item + 1) * table_stride, gl.load(item + 3)
+        for start in range(gl.load(item + 2), end, _BLOCK):
+            _copy_block(boxes, keys, count, pages, start, end, head * head_cells, PAGE)
+            _copy_block(
+                boxes, values, count, pages, start, end, (KV_HEADS + head) * head_cells, PAGE
+            )
+            count += 1
+
+
+@gluon.jit
+def _acquire(ring, count):
+    mbarrier.wait(ring[1].index(count % _STAGES), count // _STAGES & 1)
+    return ring[0].index(count % _STAGES)
+
+
+@gluon.jit
+def _release(ring, count):
+    mbarrier.arrive(ring[2].index(count % _STAGES))
+
+
+@gluon.jit
+def _score(q, keys, count):
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK, 16])
+    unused = gl.zeros([64, _BLOCK], gl.float32, layout)
+    block = _acquire(keys, count).permute((1, 0))
+    return warpgroup_mma(q, block, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _soften(scores, peak, total, visible, scale, MASKED: gl.constexpr):
+    if MASKED:
+        n = gl.arange(0, _BLOCK, gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(n[None, :] < visible[:, None], scores, float("-inf"))
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    shares, fade = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
+    return shares, fade, new_peak, total * fade + gl.sum(shares, 1)
+
+
+@gluon.jit
+def _as_operand(shares, mixed, dtype: gl.constexpr):
+    return gl.convert_layout(shares.to(dtype), gl.DotOperandLayout(0, mixed.type.layout, 2))
+
+
+@gluon.jit
+def _by_row(x, mixed):
+    return gl.convert_layout(x, gl.SliceLayout(1, mixed.type.layout))[:, None]
+
+
+@gluon.jit
+def _attend(state, q, keys, values, first, end, limits, scale, MASKED: gl.constexpr):
+    mixed, shares, peak, total, count = state
+    for start in range(first, end, _BLOCK):
+        scoring = _score(q, keys, count + 1)
+        mixing = warpgroup_mma(shares, _acquire(values, count), mixed, is_async=True)
+        scores = warpgroup_mma_wait(1, [scoring])
+        _release(keys, count + 1)
+        scores, fade, peak, total = _soften(scores, peak, total, limits - start, scale, MASKED)
+        _acquire(values, count)  # Passes at once, but keeps ptxas from waiting before the softmax.
+        mixed, _ = warpgroup_mma_wait(0, [mixing, shares])
+        _release(values, count)
+        mixed *= _by_row(fade, mixed)
+        shares = _as_operand(scores, mixed, q.dtype)
+        count += 1
+    return mixed, shares, peak, total, count
+
+
+@gluon.jit
+def _rows_of(row, count, head, layout: gl.constexpr, HALF: gl.constexpr, GROUP: gl.constexpr):
+    m = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    rows = (row + gl.minimum(m // GROUP, count - 1)).to(gl.int64)
+    return rows, head * GROUP + m % GROUP, m < count * GROUP
+
+
+@gluon.jit
+def _compute(
+    tensors, queries, keys, values, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr
+):
+    out, qkv, items, turns, positions, first_parts, parts, weights, scale = tensors
+    HEADS: gl.constexpr = KV_HEADS * GROUP
+    SIZE: gl.constexpr = queries.shape[2]
+    LOADED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK, 16])
+    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
+    q = queries.index(HALF)
+    blocks = 0
+    for turn in range(turns):
+        job = job_of_turn(turn)
+        item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
+        row, first, end = gl.load(item), gl.load(item + 2), gl.load(item + 3)
+        count, part = gl.load(item + 4), gl.load(item + 5)
+        rows, heads, _ = _rows_of(row, count, head, LOADED, HALF, GROUP)
+        d = gl.arange(0, SIZE, gl.SliceLayout(0, LOADED))[None, :]
+        loaded = gl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * SIZE + d)
+        limits = gl.load(positions + _rows_of(row, count, head, SCORES, HALF, GROUP)[0])
+        limits = gl.minimum(limits + 1, end)
+        seen_by_all = gl.minimum(gl.load(positions + row) + 1, end) // _BLOCK * _BLOCK
+        q.store(loaded)
+        fence_async_shared()
+        gl.thread_barrier()
+
+        scores = warpgroup_mma_wait(0, [_score(q, keys, blocks)])
+        _release(keys, blocks)
+        total = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
+        peak = total - float("inf")
+        scores, _, peak, total = _soften(scores, peak, total, limits - first, scale, True)
+        mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
+        state = mixed, _as_operand(scores, mixed, q.dtype), peak, total, blocks
+        state = _attend(state, q, keys, values, first + _BLOCK, seen_by_all, limits, scale, False)
+        rest = gl.maximum(seen_by_all, first + _BLOCK)
+        state = _attend(state, q, keys, values, rest, end, limits, scale, True)
+        mixed, shares, peak, total, blocks = state
+        mixed = warpgroup_mma(shares, _acquire(values, blocks), mixed)
+        _release(values, blocks)
+        blocks += 1
+
+        mixed *= _by_row(1 / total, mixed)
+        if part < 0:
+            q.store(mixed.to(q.dtype))
+            rows, heads, real = _rows_of(row, count, head, LOADED, HALF, GROUP)
+            gl.store(
+                out + (rows * HEADS + heads)[:, None] * SIZE + d, q.load(LOADED), real[:, None]
+            )
+        else:
+            part_rows, part_heads, kept = _rows_of(row, count, head, MIXED, HALF, GROUP)
+            at = ((gl.load(first_parts + part_rows) + part) * HEADS + part_heads)[:, None]
+            columns = gl.arange(0, SIZE, gl.SliceLayout(0, MIXED))[None, :]
+            gl.store(parts + at * SIZE + columns, mixed, kept[:, None])
+            gl.store(weights + at, _by_row(peak + gl.log2(total), mixed), kept[:, None])
+
+
+@gluon.jit
+def _ring(dtype: gl.constexpr, SIZE: gl.constexpr):
+    """Blocks in shared memory, with barriers that tell when each is full and when it is empty."""
+    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(_STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
+    return gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK, SIZE], _SWIZZLED), full, empty
+
+
+@gluon.jit
+def _wide(
+    out,
+    qkv,
+    boxes,
+    page_table,
+    items,
+    num_items,
+    positions,
+    first_parts,
+    parts,
+    weights,
+    scale,
+    head_cells,
+    table_stride,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    SIZE: gl.constexpr,
+    PAGE: gl.constexpr,
+):
+    queries = gl.allocate_shared_memory(boxes.dtype, [2, 64, SIZE], _SWIZZLED)
+    keys, values = _ring(boxes.dtype, SIZE), _ring(boxes.dtype, SIZE)
+    fence_async_shared()
+    turns = num_turns(gl.load(num_items) * KV_HEADS)
+    await_inputs()
+    tensors = out, qkv, items, turns, positions, first_parts, parts, weights, scale
+    table = page_table, gl.to_tensor(table_stride)
+    gl.warp_specialize(
+        [
+            (_compute, (tensors, queries, keys, values, gl.constexpr(0), KV_HEADS, GROUP)),
+            (_compute, (tensors, queries, keys, values, gl.constexpr(1), KV_HEADS, GROUP)),
+            (_copy, (boxes, keys, values, items, turns, table, head_cells, KV_HEADS, PAGE)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+def suits(cache: Tensor) -> bool:
+    *_, page_size, size = cache.shape
+    return HOPPER and cache.itemsize == 2 and size in (64, 128) and page_size >= 16
+
+
+def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
+    _, kv_heads, pages, page_size, size = cache.shape
+    box = [min(page_size, KEY_BLOCK), 64]
+    boxes = TensorDescriptor.from_tensor(cache.view(-1, size), box, _SWIZZLED.value)
+    _wide[(PROCESSORS,)](
+        *(out, qkv, boxes, work.page_table, work.wide, work.num_wide, work.positions),
+        *(work.first_parts, work.parts, work.weights, math.log2(math.e) / math.sqrt(size)),
+        *(pages * page_size, work.page_table.stride(0)),
+        *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
+        num_warps=4,
+        maxnreg=168,
+        **OVERLAP,
+    )

@@ -1,0 +1,42 @@
+"""What the kernels know about the GPU, and how one kernel's start overlaps another's end."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+GENERATION = 0 if INTERPRETED else torch.cuda.get_device_capability()[0]
+PROCESSORS = 4 if INTERPRETED else torch.cuda.get_device_properties().multi_processor_count
+HOPPER = GENERATION == 9
+
+OVERLAP = {"launch_pdl": True} if GENERATION >= 9 else {}
+"""Launch options of a kernel that calls `await_inputs`: programmatic dependent launch."""
+
+_OVERLAPS = tl.constexpr(bool(OVERLAP))
+
+
+@triton.jit
+def await_inputs():
+    """Wait for the kernels before this one, and let the next one start.
+
+    Every program calls this. Before it, a program may write nothing, and read only what no kernel
+    of the step writes: weights, and the step's description.
+    """
+    if _OVERLAPS:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers, size):
+    """Start to bring `size` bytes from each pointer into the L2 cache. Both are multiples of 16."""
+    if _OVERLAPS:
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
+            "=r,l,r",
+            [pointers.to(tl.int64), size],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -1,0 +1,77 @@
+"""A linear layer on one row, with the norm before it and the gate or residual after it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.rowwise import gate_pairs
+
+
+@triton.jit
+def _matvec(
+    out,
+    x,
+    weight,
+    bias,
+    gains,
+    eps,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    # A program holds whole rows of the weight, and reads them while the kernel before still runs.
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.arange(0, BLOCK_K)[None, :]
+    rows = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
+    w = tl.load(rows + k, k < K, other=0, eviction_policy="evict_first")
+    if gains is not None:
+        gain = tl.load(gains + k, k < K, other=0)
+    await_inputs()
+    v = tl.load(x + k, k < K, other=0).to(tl.float32)
+    if ADD:
+        residual = tl.load(out + n, n < N)
+    if gains is None:
+        y = tl.sum(w.to(tl.float32) * v, 1)
+    else:
+        y = tl.sum(w.to(tl.float32) * (v * gain), 1) * tl.rsqrt(tl.sum(v * v, 1) / K + eps)
+    if bias is not None:
+        y += tl.load(bias + n, n < N)
+    if ADD:
+        y += residual
+    if GATED:
+        half = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        tl.store(out + half, gate_pairs(y.reshape(BLOCK_N // 2, 2)), half < N // 2)
+    else:
+        tl.store(out + n, y, n < N)
+
+
+def _tiling(outputs: int, block_k: int) -> tuple[int, int]:
+    """Rows of the weight for each program, and its warps."""
+    block_n = min(max(16384 // block_k, 2), 8)
+    return block_n, min(max(block_n * block_k // 2048, 4), 16)
+
+
+def matvec(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    norm: tuple[Tensor, float] | None = None,
+    gated: bool = False,
+    add: bool = False,
+) -> Tensor:
+    n, k = weight.shape
+    block_k = triton.next_power_of_2(k)
+    block_n, warps = _tiling(n, block_k)
+    _matvec[(triton.cdiv(n, block_n),)](
+        *(out, x, weight, bias, *(norm or (None, 0.0))),
+        *(n, k, gated, add, block_n, block_k),
+        num_warps=warps,
+        **OVERLAP,
+    )
+    return out

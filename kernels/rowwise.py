@@ -1,0 +1,84 @@
+"""Kernels that treat each row by itself: embedding, norm and gate."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixmesh.kernels.launch import OVERLAP, await_inputs
+
+
+@triton.jit
+def _embed(out, table, tokens, last_tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(tokens + row)
+    if token < 0:
+        token = tl.load(last_tokens - 1 - token)
+    columns = tl.arange(0, BLOCK)
+    values = tl.load(table + token.to(tl.int64) * SIZE + columns, columns < SIZE)
+    tl.store(out + row * SIZE + columns, values, columns < SIZE)
+
+
+def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor) -> Tensor:
+    """Rows of `table`. A negative token stands for `last_tokens[~token]`.
+
+    A step's first kernel. It starts only after all earlier work, so that later ones may read the
+    step's description early.
+    """
+    size = table.shape[1]
+    out = table.new_empty(len(tokens), size)
+    _embed[(len(tokens),)](out, table, tokens, last_tokens, size, triton.next_power_of_2(size))
+    return out
+
+
+@triton.jit
+def _add_norm(
+    out, stream, pending, weight, eps, PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    gains = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs()
+    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    x = tl.load(stream + at, inside, other=0).to(tl.float32)
+    if PARTS > 0:
+        for part in tl.static_range(PARTS):
+            x += tl.load(pending + part * tl.num_programs(0) * SIZE + at, inside, other=0)
+        tl.store(stream + at, x, inside)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gains, inside)
+
+
+def add_norm(
+    out: Tensor, stream: Tensor, pending: Tensor | None, weight: Tensor, eps: float
+) -> Tensor:
+    """Add the parts of `pending` to `stream` in place, and write its RMS norm to `out`."""
+    rows, size = stream.shape
+    block = triton.next_power_of_2(size)
+    parts = 0 if pending is None else len(pending)
+    warps = min(max(block // 256, 1), 16 if parts else 8)
+    _add_norm[(rows,)](
+        out, stream, pending, weight, eps, parts, size, block, num_warps=warps, **OVERLAP
+    )
+    return out
+
+
+@triton.jit
+def gate_pairs(pairs):
+    gates, values = tl.split(pairs)
+    return gates * tl.sigmoid(gates) * values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate(out, x, rows, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
+    first, end = tl.program_id(0).to(tl.int64) * BLOCK, rows.to(tl.int64) * SIZE
+    at = 2 * first + tl.arange(0, 2 * BLOCK)
+    pairs = tl.load(x + at, at < 2 * end).to(tl.float32).reshape(BLOCK, 2)
+    at = first + tl.arange(0, BLOCK)
+    tl.store(out + at, gate_pairs(pairs), at < end)
+
+
+def gate(out: Tensor, x: Tensor) -> Tensor:
+    """silu(gate) * value of each pair of neighbouring columns."""
+    _gate[(triton.cdiv(out.numel(), 1024),)](out, x, *out.shape, 1024, **OVERLAP)
+    return out

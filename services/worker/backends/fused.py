@@ -1,0 +1,226 @@
+"""Steps as Triton kernels in CUDA graphs: the path of a GPU.
+
+The host describes a step in one array of int32 and copies it to a fixed place on the device. Then
+the model's trunk runs, and after it the head, which samples. Steps are padded to a few sizes, and
+each size is a graph; a step too large for any launches kernel by kernel, as its work hides that.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from radixmesh.arrays import Ints
+from radixmesh.errors import StartupError
+from radixmesh.kernels import attention, sampling
+from radixmesh.kernels.attention import ITEM_WORDS
+from radixmesh.kernels.draws import DRAW_WORDS
+from radixmesh.kernels.launch import PROCESSORS
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.worker.backends import Pool, Sampled
+from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
+from radixmesh.services.worker.backends.items import Divider, Items
+from radixmesh.services.worker.layers import Model
+from radixmesh.services.worker.slots import Step, ragged_range
+
+_CASCADE_BYTES = 32 << 20
+"""The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
+
+
+class Size(NamedTuple):
+    """All that decides which kernels a trunk launches, and with what arguments."""
+
+    rows: int
+    spans: int
+    narrow: int
+    wide: bool
+
+
+class Layout(NamedTuple):
+    """Where each array starts in a step's description, after the number of wide items."""
+
+    draws: int
+    span_ends: int
+    first_parts: int
+    tokens: int
+    positions: int
+    cells: int
+    narrow: int
+    wide: int
+
+    @staticmethod
+    def of(size: Size) -> "Layout":
+        rows, spans, narrow, _ = size
+        lengths = 1, spans * DRAW_WORDS, spans, spans, rows, rows, rows, narrow * ITEM_WORDS
+        # Triton would compile a kernel again for a pointer that is not aligned to 16 bytes.
+        return Layout(*accumulate(-(-length // 4) * 4 for length in lengths))
+
+
+def _buckets(most: int) -> list[int]:
+    """Padding costs little while the weights' reading takes the time, and an eighth after that."""
+    sizes = [1, 2, 4, 8, 16]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + max(16, 1 << sizes[-1].bit_length() - 4))
+    return sizes[: bisect_left(sizes, most) + 1]
+
+
+class FusedBackend:
+    def __init__(self, model: Model, pool: Pool, capacity: Capacity, graph_rows: int) -> None:
+        cache, slots = pool.cache, capacity.num_slots
+        _, _, kv_heads, _, page_size, head_size = cache.shape
+        tile = attention.tile_rows(cache) * kv_heads // pool.num_heads
+        if not tile or head_size > 256 or head_size % 2:
+            raise StartupError("the kernels cannot run these heads: use --attention-backend torch")
+        self.asynchronous = cache.is_cuda
+        self._model, self._pool, self._num_slots = model, pool, slots
+        self._divider = Divider(
+            page_size,
+            tile,
+            wide_at_once=max(PROCESSORS // kv_heads, 1),
+            narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
+            least_saving=_CASCADE_BYTES // (2 * kv_heads * head_size * cache.itemsize),
+        )
+        most_rows = capacity.max_feed_tokens + slots
+        self._span_buckets = _buckets(slots)
+        self._row_buckets = _buckets(min(most_rows, max(graph_rows, slots)))
+        spans, rows = self._span_buckets[-1], max(most_rows, self._row_buckets[-1])
+        words = Layout.of(Size(rows, spans, self._divider.most_narrow(spans), True)).wide
+        parts = self._divider.most_parts(spans)
+
+        ints = partial(torch.zeros, dtype=torch.int32, device=cache.device)
+        self._description = ints(words + self._divider.most_wide(rows, spans) * ITEM_WORDS)
+        self._page_table = ints(slots, -(-len(pool.rope) // page_size))
+        self._last_tokens = ints(slots + 1)  # Padding samples into the last one.
+        self._tokens, self._arrivals = ints(spans), ints(parts, kv_heads)
+        self._parts = cache.new_empty(parts, pool.num_heads, head_size, dtype=torch.float32)
+        self._weights = cache.new_empty(parts, pool.num_heads, dtype=torch.float32)
+        self._hidden = cache.new_zeros(spans, model.head.weight.shape[1])
+        self._logits = cache.new_empty(spans, len(model.head.weight))
+        self._graphs: dict[Size | int, torch.cuda.CUDAGraph] = {}
+        if cache.is_cuda:
+            self._warm_up(most_rows, graph_rows)
+
+    def run(self, step: Step) -> Sampled:
+        if len(step.page_writes):
+            slots, indices, _ = step.page_writes.T
+            at = slots * step.page_table.shape[1] + indices
+            writes = self._staged(np.array([at, step.page_table[slots, indices]]))
+            writes = writes.to(self._page_table.device, non_blocking=True)
+            self._page_table.view(-1)[writes[0]] = writes[1]
+        items = self._divider.divide(step)
+        size = self._size(len(step.tokens), len(step.slots), len(items.narrow), len(items.wide) > 0)
+        self._upload(self._describe(step, items, size))
+        spans = _round_up(len(step.slots), self._span_buckets)
+        for key, launch in ((size, self._trunk), (spans, self._head)):
+            if graph := self._graphs.get(key):
+                graph.replay()
+            else:
+                launch(key)  # type: ignore[arg-type]
+        return Sampled(self._logits, self._tokens, items.order.argsort())
+
+    def _size(self, rows: int, spans: int, narrow: int, wide: bool) -> Size:
+        if rows > self._row_buckets[-1]:
+            return Size(rows, _round_up(spans, self._span_buckets), narrow, wide)
+        rows = _round_up(rows, self._row_buckets)
+        spans = min(rows, self._span_buckets[-1])
+        return Size(rows, spans, self._divider.most_narrow(spans), wide)
+
+    def _blank(self, size: Size, wide_items: int) -> tuple[Layout, Ints]:
+        """A description that is all padding."""
+        at = Layout.of(size)
+        words = np.zeros(at.wide + wide_items * ITEM_WORDS, np.int32)
+        words[0] = wide_items
+        words[at.draws + DRAW_WORDS - 1 : at.span_ends : DRAW_WORDS] = self._num_slots
+        words[at.cells : at.narrow] = -1
+        return at, words
+
+    def _describe(self, step: Step, items: Items, size: Size) -> Ints:
+        order, page_size = items.order, self._divider.page_size
+        slots, positions, counts = step.slots[order], step.starts[order], step.counts[order]
+        if len(step.tokens) == len(order):
+            tokens = step.tokens[order]
+        else:
+            first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
+            tokens = step.tokens[ragged_range(first_rows[order], counts)]
+            slots, positions = slots.repeat(counts), ragged_range(positions, counts)
+        indices, offsets = np.divmod(positions, page_size)
+        at, words = self._blank(size, len(items.wide))
+        for start, values in (
+            (at.draws, step.draws[order].view(np.int32)),
+            (at.span_ends, counts.cumsum() - 1),
+            (at.first_parts, items.first_parts),
+            (at.tokens, tokens),
+            (at.positions, positions),
+            (at.cells, step.page_table[slots, indices] * page_size + offsets),
+            (at.narrow, items.narrow.ravel()),
+            (at.wide, items.wide.ravel()),
+        ):
+            words[start : start + len(values)] = values
+        return words
+
+    def _staged(self, words: Ints) -> torch.Tensor:
+        """torch keeps pinned memory from reuse until the copy out of it has run."""
+        staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=self.asynchronous)
+        staged.numpy()[:] = words
+        return staged
+
+    def _upload(self, words: Ints) -> None:
+        self._description[: len(words)].copy_(self._staged(words), non_blocking=True)
+
+    def _trunk(self, size: Size) -> None:
+        at, words = Layout.of(size), self._description
+        work = attention.Work(
+            self._page_table,
+            positions=words[at.positions :],
+            first_parts=words[at.first_parts :],
+            narrow=words[at.narrow : at.wide].view(size.narrow, ITEM_WORDS),
+            wide=words[at.wide :],
+            num_wide=words,
+            parts=self._parts,
+            weights=self._weights,
+            arrivals=self._arrivals,
+        )
+        tokens, cells = words[at.tokens :][: size.rows], words[at.cells :]
+        span_ends = words[at.span_ends :][: size.spans] if size.wide else None
+        self._model.forward(
+            FusedOps(self._pool, self._last_tokens, tokens, cells, span_ends, work, self._hidden)
+        )
+
+    def _head(self, spans: int) -> None:
+        logits = apply(self._logits[:spans], self._hidden[:spans], self._model.head)
+        draws = self._description[Layout.of(Size(1, 1, 0, False)).draws :]
+        sampling.sample(self._tokens, self._last_tokens, logits, draws)
+
+    def _warm_up(self, most_rows: int, graph_rows: int) -> None:
+        """Run every size on padding alone, so that no request waits for a kernel to compile."""
+        spans = self._span_buckets
+        sizes = [self._size(rows, spans[-1], 1, True) for rows in (*self._row_buckets, most_rows)]
+        sizes += [self._size(rows, rows, 1, False) for rows in spans]
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+        def prepare(key: Size | int, rows: int, launch: Callable[[], None]) -> None:
+            launch()
+            if rows <= graph_rows:
+                self._graphs[key] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory)
+                launch()
+                graph.capture_end()
+                graph.replay()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for size in sorted(set(sizes), reverse=True):
+                self._upload(self._blank(size, 0)[1])
+                prepare(size, size.rows, partial(self._trunk, size))
+                if not size.wide:
+                    prepare(size.spans, size.rows, partial(self._head, size.spans))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _round_up(count: int, buckets: list[int]) -> int:
+    return buckets[bisect_left(buckets, count)]

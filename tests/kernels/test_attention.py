@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+
+from radixmesh.kernels import attention, attention_hopper, reference
+from radixmesh.kernels.rotary import rotate_and_store
+from radixmesh.services.worker.backends.items import Divider
+from tests.support.steps import step_of
+
+# (tokens of the common prefix, start, count): prompts, long single rows, and nested groups.
+PROMPTS = [(0, 0, 70), (0, 100, 45), (0, 0, 1), (0, 330, 1), (0, 7, 2)]
+SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "page_size", "spans", "exact"),
+    [
+        (16, 1, 1, PROMPTS, True),
+        (64, 3, 16, PROMPTS + SHARING, False),
+        (80, 7, 4, PROMPTS, False),
+        (128, 2, 64, PROMPTS + SHARING, False),
+        (128, 4, 256, PROMPTS, False),
+        (256, 2, 32, SHARING, False),
+    ],
+)
+@pytest.mark.parametrize("wide", [attention, attention_hopper], ids=["triton", "gluon"])
+def test_attention(device, half, close, wide, size, group, page_size, spans, exact):
+    dtype, heads = torch.float32 if exact else half, 2 * group
+    step = step_of(spans, page_size)
+    shape = 2, 2, step.page_table.max() + 1, page_size, size
+    cache = torch.randn(shape, device=device).to(dtype)
+    if wide is attention_hopper and not wide.suits(cache):
+        pytest.skip("needs a Hopper GPU")
+    qkv = (2 * torch.randn(len(step.tokens), heads + 4, size, device=device)).to(dtype)
+    divider = Divider(page_size, attention.tile_rows(cache) // group, 3, 12, least_saving=1)
+    items = divider.divide(step)
+    positions = [np.arange(step.counts[span]) + step.starts[span] for span in items.order]
+    parts = divider.most_parts(len(spans))
+
+    def ints(values):
+        return torch.tensor(np.ascontiguousarray(values), dtype=torch.int32, device=device)
+
+    work = attention.Work(
+        *map(ints, (step.page_table, np.concatenate(positions), items.first_parts)),
+        *map(ints, (items.narrow, items.wide, [len(items.wide)])),
+        parts=torch.full((parts, heads, size), torch.nan, device=device),
+        weights=torch.full((parts, heads), torch.nan, device=device),
+        arrivals=ints(np.zeros((parts, 2))),
+    )
+    out = torch.full_like(qkv[:, :heads], torch.nan).contiguous()
+    wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work)
+    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work)
+
+    expected = []
+    queries = qkv[:, :heads].float().split(step.counts[items.order].tolist())
+    for span, own, at in zip(items.order, queries, positions, strict=True):
+        pages = ints(step.page_table[None, span])
+        visible = ints(np.arange(pages.numel() * page_size) <= at[:, None]).bool()
+        expected += reference.paged_attention(own[None], cache.float(), pages, visible)
+    close(out, torch.cat(expected))
+    assert not work.arrivals.any()
+
+
+@pytest.mark.parametrize(("size", "normed"), [(128, True), (80, False)])
+def test_rotate_and_store(device, half, close, size, normed):
+    qkv = torch.randn(3, 18 + 4, size, device=device).to(half)
+    qkv[1, -1, 0] = torch.nan
+    rope, gains = torch.randn(9, size, device=device), torch.randn(2, size, device=device).to(half)
+    positions, cells = torch.tensor([[8, 0, 0, 0], [13, 2, -1, 0]], device=device).int()
+    queries, keys, values = qkv[:2].float().nan_to_num().split([18, 2, 2], dim=1)
+    if normed:
+        queries = reference.rms_norm(queries, gains[0].float(), 1e-6)
+        keys = reference.rms_norm(keys, gains[1].float(), 1e-6)
+    cache = qkv.new_zeros(2, 2, 4, 4, size)
+    norms = (*gains, 1e-6) if normed else None
+    rotate_and_store(qkv.flatten(1), cache, rope, positions, cells, norms)
+
+    stored = cache.view(2, 2, 16, size).transpose(1, 2)
+    close(qkv[:2, :18], reference.rotate(queries, rope[[8, 0]]))
+    close(stored[0, [13, 2]], reference.rotate(keys, rope[[8, 0]]))
+    assert torch.equal(stored[1, [13, 2]].float(), values)
+    stored[:, [13, 2]] = 0
+    assert not cache.any()

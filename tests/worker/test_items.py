@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from radixmesh.services.worker.backends.items import Divider
+from tests.support.steps import step_of
+
+
+def random_step(rng, page_size):
+    """Rows in a few families of nested prefixes, beside some prompts."""
+    spans = []
+    for _ in range(rng.integers(1, 90)):
+        shared = int(rng.choice([0, 130, 256, 700, 1500, rng.integers(2000)]))
+        count = 1 if rng.random() < 0.9 else rng.integers(2, 200)
+        spans.append((shared, shared + rng.integers(rng.choice([2, 300, 5000])), count))
+    step = step_of(spans, page_size)
+    step.page_table += (
+        rng.integers(rng.integers(1, 4), size=(len(spans), 1), dtype=np.int32) * 10**6
+    )
+    return step
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_row_sees_each_of_its_keys_once_within_the_bounds(seed):
+    rng = np.random.default_rng(seed)
+    page_size = int(rng.choice([4, 16, 64, 256]))
+    step = random_step(rng, page_size)
+    divider = Divider(page_size, *rng.integers(1, 70, 3).tolist(), least_saving=100)
+    items = divider.divide(step)
+    slots = step.slots[items.order].repeat(step.counts[items.order])
+    ends = np.concatenate([step.starts[i] + 1 + np.arange(step.counts[i]) for i in items.order])
+
+    ranges, parts = [[] for _ in slots], [[] for _ in slots]
+    for first_row, slot, first, end, rows, part, _, _ in items.wide:
+        pages = slice(first // page_size, -(-end // page_size))
+        for row in range(first_row, first_row + rows):
+            assert (step.page_table[slot, pages] == step.page_table[slots[row], pages]).all()
+            ranges[row].append((first, min(end, ends[row])))
+            parts[row] += [items.first_parts[row] + part] if part >= 0 else []
+    for row, slot, first, end, part, *_ in items.narrow:
+        assert slot == slots[row]
+        ranges[row].append((first, end))
+        parts[row].append(part)
+
+    for own, end in zip(ranges, ends, strict=True):
+        firsts, lasts = zip(*sorted(own), strict=True)
+        assert (*firsts, end) == (0, *lasts)
+    for row, _, _, _, _, first_part, count, narrow in items.narrow:
+        assert sorted(parts[row]) == list(range(first_part, first_part + count))
+        assert narrow == (items.narrow[:, 0] == row).sum()
+    used = [part for own in parts for part in own]
+    assert sorted(used) == list(range(len(used)))
+    assert len(used) <= divider.most_parts(len(step.slots))
+    assert len(items.narrow) <= divider.most_narrow(len(step.slots))
+    assert len(items.wide) <= divider.most_wide(len(slots), len(step.slots))
+
+
+def keys_read(items):
+    return sum((both[:, 3] - both[:, 2]).sum() for both in (items.narrow, items.wide))
+
+
+def test_nested_prefixes_are_read_once():
+    step = step_of([(1024, 1030, 1), (512, 520, 1)] * 10 + [(0, 99, 1)], 64)
+    items = Divider(64, 32, 16, 64, least_saving=1000).divide(step)
+    assert keys_read(items) == 1024 + 10 * 7 + 10 * 9 + 100
+
+
+def test_a_small_saving_is_passed_over():
+    items = Divider(64, 32, 16, 64, least_saving=1000).divide(step_of([(128, 900, 1)] * 5, 64))
+    assert len(items.wide) == 0
