@@ -1,5 +1,6 @@
 """What clients see while services are missing, with a scheduler that repeats the prompt."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,7 +50,7 @@ def test_services_start_in_any_order_and_streams_outlive_each(dummy):
             running = start(200)
             wait_until(lambda: stats(front)["running"] == len(PROTOCOLS))
             time.sleep(0.1)
-            front.kill(service)
+            front.kill(service, signal.SIGTERM)
             wait_until(lambda: health(front.url) == 503)
             arriving = start(200)
             front.start(service)

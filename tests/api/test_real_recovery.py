@@ -1,5 +1,6 @@
 """All five services with a tiny model: kills, dropped clients and a pool that is too small."""
 
+import http.client
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.api.clients import PROTOCOLS, Refused, call, fetch, grpc_request, inference, stats
+from tests.api.clients import (
+    PROTOCOLS,
+    Refused,
+    call,
+    fetch,
+    grpc_request,
+    inference,
+    open_url,
+    stats,
+)
 from tests.gateway.front import health
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.mesh import Mesh, wait_until
@@ -52,6 +62,17 @@ def test_streams_continue_unchanged_when_a_service_is_killed(mesh, undisturbed, 
             assert (result.text, result.tokens) == (expected.text, 120)
             assert result.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
     wait_until(lambda: mesh.pids().get(service) not in (pid, None) and health(mesh.url) == 200)
+
+
+def test_a_killed_gateway_cuts_its_streams_and_their_sequences_end(mesh):
+    before = stats(mesh)["cancellations"]
+    body = {"prompt": [5], "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with open_url(mesh, "/v1/completions", body) as response:
+        os.kill(mesh.pids()["gateway"], signal.SIGKILL)
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            response.read()
+    wait_until(lambda: health(mesh.url) == 200)
+    assert (stats(mesh)["running"], stats(mesh)["cancellations"]) == (0, before + 1)
 
 
 def test_a_request_that_the_pool_could_never_hold_is_refused(mesh, protocol):

@@ -1,6 +1,7 @@
 """The real gateway, tokenizer and detokenizer, as processes, before an echo scheduler."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -63,9 +64,9 @@ class Front:
             command = [*map(str, self._command(service))]
             self.processes[service] = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
 
-    def kill(self, service):
+    def kill(self, service, signal_number=signal.SIGKILL):
         process = self.processes.pop(service)
-        process.kill()
+        process.send_signal(signal_number)
         process.wait()
 
     def wait_until_ready(self):
