@@ -1,0 +1,87 @@
+"""The worker's end of its link, with this test as the scheduler."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import grpc
+import pytest
+
+from radixmesh.arrays import ADVANCE, pack, unpack
+from radixmesh.links import PROTOCOL, dial
+from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
+from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub
+from radixmesh.services.worker.main import serve
+from radixmesh.settings import Settings
+from tests.support.checkpoints import tiny_model
+from tests.support.driving import make_plans, shared_prefix_jobs
+from tests.support.mesh import free_ports
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny_model(vocab_size=300, max_position_embeddings=64).save_pretrained(path)
+    return path
+
+
+@asynccontextmanager
+async def worker(folder):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    settings = Settings(str(folder), device="cpu", max_total_tokens=256, worker_address=address)
+    task = asyncio.create_task(serve(settings))
+    async with dial(address) as channel:
+        yield WorkerStub(channel)
+    assert not task.done()
+    task.cancel()
+
+
+async def greet(stub, protocol=PROTOCOL):
+    call = stub.Link(wait_for_ready=True)
+    await call.write(Plans(hello=Hello(protocol=protocol)))
+    return call, (await call.read()).hello
+
+
+async def generate(call, hello):
+    plans = [plan for plan, _ in make_plans(hello.capacity, shared_prefix_jobs(300, [(0, 9)], 6))]
+    await call.write(Plans(plans=plans))
+    results = []
+    while len(results) < len(plans):
+        results += (await call.read()).results
+    assert [result.step for result in results] == list(range(len(plans)))
+    return [unpack(result.tokens).tolist() for result in results]
+
+
+def test_a_new_link_ends_the_old_one_and_gives_the_same_tokens(folder):
+    async def scenario():
+        async with worker(folder) as stub:
+            old, hello = await greet(stub)
+            tokens = await generate(old, hello)
+            await old.write(Plans(plans=[Plan(step=6, spans=pack([0, ADVANCE, 1, 1]))] * 20))
+            assert await generate(*await greet(stub)) == tokens
+            while await old.read() is not grpc.aio.EOF:
+                pass
+
+    asyncio.run(scenario())
+
+
+def test_a_bad_greeting_or_plan_ends_only_its_link(folder):
+    bad_plans = {
+        "advance by one": Plan(spans=pack([0, ADVANCE, 2, 1])),
+        "outside the pool": Plan(page_writes=pack([0, 0, 16]), spans=pack([0, ADVANCE, 1, 1])),
+        "context's limit": Plan(spans=pack([0, 64, 1, 1]), tokens=pack([1])),
+    }
+
+    async def scenario():
+        async with worker(folder) as stub:
+            tokens = await generate(*await greet(stub))
+            with pytest.raises(grpc.aio.AioRpcError, match="same version"):
+                await greet(stub, PROTOCOL + 1)
+            for cause, plan in bad_plans.items():
+                call, _ = await greet(stub)
+                await call.write(Plans(plans=[plan]))
+                with pytest.raises(grpc.aio.AioRpcError, match=cause):
+                    await call.read()
+            assert await generate(*await greet(stub)) == tokens
+
+    asyncio.run(scenario())
