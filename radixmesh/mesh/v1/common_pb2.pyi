@@ -5,13 +5,15 @@ What several links between services share.
 
 A link is one long-lived two-way stream. The first frame in each direction carries a greeting and
 nothing else. Later frames have only repeated fields, so two frames merge into one by
-concatenation. A `bytes` field described as an array holds little-endian int32 values.
+concatenation. A `bytes` field described as an array holds little-endian int32 values,
+and one described as floats holds little-endian float32 values.
 """
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -22,6 +24,49 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Task:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TASK_UNSPECIFIED: _Task.ValueType  # 0
+    """Read as TASK_GENERATE."""
+    TASK_GENERATE: _Task.ValueType  # 1
+    TASK_EMBED: _Task.ValueType  # 2
+    """With these two, max_tokens must be 0, and a sequence gives one pooled readout."""
+    TASK_CLASSIFY: _Task.ValueType  # 3
+
+class Task(_Task, metaclass=_TaskEnumTypeWrapper):
+    """What a model does with every sequence."""
+
+TASK_UNSPECIFIED: Task.ValueType  # 0
+"""Read as TASK_GENERATE."""
+TASK_GENERATE: Task.ValueType  # 1
+TASK_EMBED: Task.ValueType  # 2
+"""With these two, max_tokens must be 0, and a sequence gives one pooled readout."""
+TASK_CLASSIFY: Task.ValueType  # 3
+Global___Task: _TypeAlias = Task  # noqa: Y015
+
+class _Activation:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Activation.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ACTIVATION_UNSPECIFIED: _Activation.ValueType  # 0
+    """The logits are the scores."""
+    ACTIVATION_SIGMOID: _Activation.ValueType  # 1
+    ACTIVATION_SOFTMAX: _Activation.ValueType  # 2
+
+class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
+
+ACTIVATION_UNSPECIFIED: Activation.ValueType  # 0
+"""The logits are the scores."""
+ACTIVATION_SIGMOID: Activation.ValueType  # 1
+ACTIVATION_SOFTMAX: Activation.ValueType  # 2
+Global___Activation: _TypeAlias = Activation  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
@@ -70,6 +115,13 @@ class ModelInfo(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    POOLED_SIZE_FIELD_NUMBER: _builtins.int
+    NORMALIZED_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_FIELD_NUMBER: _builtins.int
+    MODEL_TYPE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The hub name or folder, as the operator gave it."""
     architecture: _builtins.str
@@ -80,13 +132,32 @@ class ModelInfo(_message.Message):
     vocab_size: _builtins.int
     context_length: _builtins.int
     """Prompt and output tokens of one sequence, together."""
+    task: Global___Task.ValueType
+    hidden_size: _builtins.int
+    """Floats in one input embedding, and in one hidden state."""
+    pooled_size: _builtins.int
+    """Floats in a pooled result; 0 with TASK_GENERATE."""
+    normalized: _builtins.bool
+    """With TASK_EMBED: embeddings have length 1, so one that is cut short must be scaled again."""
+    activation: Global___Activation.ValueType
+    """With TASK_CLASSIFY: what the checkpoint says turns logits into scores. The worker leaves that
+    to the gateway.
+    """
+    model_type: _builtins.str
+    """As config.json names it."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From both config.json and generation_config.json."""
 
     @_builtins.property
     def default_sampling(self) -> Global___Sampling:
-        """What generation_config.json recommends, or temperature 1 with no filter. Has no seed."""
+        """What generation_config.json recommends, or temperature 1 with no filter and no penalty (so
+        repetition_penalty is 1). Has no seed.
+        """
+
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With TASK_CLASSIFY: the name of each logit. A reranker has one."""
 
     def __init__(
         self,
@@ -100,10 +171,17 @@ class ModelInfo(_message.Message):
         context_length: _builtins.int = ...,
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         default_sampling: Global___Sampling | None = ...,
+        task: Global___Task.ValueType = ...,
+        hidden_size: _builtins.int = ...,
+        pooled_size: _builtins.int = ...,
+        normalized: _builtins.bool = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        activation: Global___Activation.ValueType = ...,
+        model_type: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "path", b"path", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "hidden_size", b"hidden_size", "labels", b"labels", "model_type", b"model_type", "normalized", b"normalized", "path", b"path", "pooled_size", b"pooled_size", "task", b"task", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -119,6 +197,7 @@ class Capacity(_message.Message):
     NUM_PAGES_FIELD_NUMBER: _builtins.int
     NUM_SLOTS_FIELD_NUMBER: _builtins.int
     MAX_FEED_TOKENS_FIELD_NUMBER: _builtins.int
+    WHOLE_PROMPTS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """Tokens in a page; a power of two."""
     num_pages: _builtins.int
@@ -127,6 +206,8 @@ class Capacity(_message.Message):
     """Slots are numbered from 0; a running sequence holds one."""
     max_feed_tokens: _builtins.int
     """Known tokens that one step may feed. Advancing spans come on top."""
+    whole_prompts: _builtins.bool
+    """The model attends both ways, so a prompt is fed in one span and nothing is reused."""
     def __init__(
         self,
         *,
@@ -134,10 +215,11 @@ class Capacity(_message.Message):
         num_pages: _builtins.int = ...,
         num_slots: _builtins.int = ...,
         max_feed_tokens: _builtins.int = ...,
+        whole_prompts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_pages", b"num_pages", "num_slots", b"num_slots", "page_size", b"page_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_pages", b"num_pages", "num_slots", b"num_slots", "page_size", b"page_size", "whole_prompts", b"whole_prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,15 +227,44 @@ Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How a token is drawn. The draw depends only on the logits, these values and the position."""
+    """How a token is drawn. The draw depends only on the logits, these values and the tokens so far.
+    The order is: repetition penalty, the other penalties and the bias, temperature, then top-k,
+    top-p and min-p, each judged on the same distribution. Every number must be finite.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    CHOSEN_IDS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -163,6 +274,24 @@ class Sampling(_message.Message):
     seed: _builtins.int
     top_logprobs: _builtins.int
     """Set to get each output token's logprob, with this many alternatives (at most 20)."""
+    min_p: _builtins.float
+    """From 0 to 1: the least probability, as a share of the likeliest token's. 0 is no limit."""
+    frequency_penalty: _builtins.float
+    """Taken from a logit for each time that its token is in the output."""
+    presence_penalty: _builtins.float
+    """Taken from a logit if its token is in the output."""
+    repetition_penalty: _builtins.float
+    """For tokens in the prompt or the output: divides a positive logit, and multiplies a negative
+    one. Both 1 and 0 are no penalty.
+    """
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """Added to the logits of these token ids."""
+
+    @_builtins.property
+    def chosen_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At most 1024 tokens whose logprobs come with every TokenLogprobs. Needs top_logprobs set."""
+
     def __init__(
         self,
         *,
@@ -171,10 +300,16 @@ class Sampling(_message.Message):
         top_p: _builtins.float = ...,
         seed: _builtins.int = ...,
         top_logprobs: _builtins.int | None = ...,
+        min_p: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        chosen_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "chosen_ids", b"chosen_ids", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -184,29 +319,77 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """The logprob of one output token under the raw distribution, and the likeliest tokens in order."""
+    """The logprob of one token under the raw distribution, and the likeliest tokens in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CHOSEN_LOGPROBS_FIELD_NUMBER: _builtins.int
     logprob: _builtins.float
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def chosen_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of the sequence's chosen_ids."""
+
     def __init__(
         self,
         *,
         logprob: _builtins.float = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        chosen_logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen_logprobs", b"chosen_logprobs", "logprob", b"logprob", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenLogprobs: _TypeAlias = TokenLogprobs  # noqa: Y015
+
+@_typing.final
+class Readout(_message.Message):
+    """What a sequence gets besides tokens. It has one kind of content. Readouts of a kind come in the
+    order of their positions, with no gap and no repeat. Positions count from the prompt's first token.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The sequence's id. Between worker and scheduler, its slot."""
+    start: _builtins.int
+    """The position of the first logprob or hidden state."""
+    hidden_states: _builtins.bytes
+    """Floats, [positions, hidden_size]: the states after the final norm."""
+    pooled: _builtins.bytes
+    """Floats, [pooled_size]: the embedding, or a classifier's logits."""
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+        """Of the prompt's tokens at positions from `start`."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        start: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+        hidden_states: _builtins.bytes = ...,
+        pooled: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "id", b"id", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Readout: _TypeAlias = Readout  # noqa: Y015

@@ -150,6 +150,11 @@ class Sequence(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CACHE_KEY_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_START_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_START_FIELD_NUMBER: _builtins.int
+    PROMPT_EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice on a link."""
     prompt: _builtins.bytes
@@ -157,11 +162,33 @@ class Sequence(_message.Message):
     output: _builtins.bytes
     """Array of the tokens generated so far. They count towards max_tokens and are not sent again."""
     max_tokens: _builtins.int
-    """More than the length of `output`. With the prompt, it must fit the context and the pool."""
+    """More than the length of `output`, or 0 to only read the prompt: that ends with
+    END_REASON_LENGTH and no token. With the prompt, it must fit the context and the pool.
+    """
     cache_key: _builtins.bytes
     """Sequences share cached pages only if this is equal: a digest of weights id and cache salt."""
     seconds_left: _builtins.float
     """Time left until the deadline, if there is one."""
+    min_tokens: _builtins.int
+    """None of stop_token_ids is drawn until the output has this many tokens."""
+    prompt_logprobs_start: _builtins.int
+    """Set to get the logprobs of the prompt's tokens from this position on: at least 1, as nothing
+    predicts the first. From the prompt's length on there are none. sampling.top_logprobs and
+    sampling.chosen_ids apply to them. To continue, name the first position that has not come.
+    """
+    hidden_states_start: _builtins.int
+    """Set to get the hidden state of each position from this one on, in the prompt and the output.
+    The last output token is never fed, so it has none. To continue, as above.
+    """
+    prompt_embeddings: _builtins.bytes
+    """Floats, [prompt tokens, hidden_size], fed in place of the prompt's tokens. `prompt` then only
+    gives the length: fill it with zeros. The scheduler adds their digest to the cache key.
+    Excludes prompt_logprobs_start.
+    """
+    second_segment_start: _builtins.int
+    """For a pair of texts: the position from which tokens are of type 1. 0 is a single text.
+    Models with no token types pass over it.
+    """
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
@@ -179,31 +206,52 @@ class Sequence(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         cache_key: _builtins.bytes = ...,
         seconds_left: _builtins.float | None = ...,
+        min_tokens: _builtins.int = ...,
+        prompt_logprobs_start: _builtins.int | None = ...,
+        hidden_states_start: _builtins.int | None = ...,
+        prompt_embeddings: _builtins.bytes = ...,
+        second_segment_start: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "id", b"id", "max_tokens", b"max_tokens", "output", b"output", "prompt", b"prompt", "sampling", b"sampling", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "hidden_states_start", b"hidden_states_start", "id", b"id", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
+    _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs_start: _TypeAlias = _typing.Literal["prompt_logprobs_start"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs_start: _TypeAlias = _typing.Literal["_prompt_logprobs_start", b"_prompt_logprobs_start"]  # noqa: Y015
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hidden_states_start) -> _WhichOneofReturnType__hidden_states_start | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs_start) -> _WhichOneofReturnType__prompt_logprobs_start | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
 
 Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """What one or more steps changed. Applied in the order of the fields."""
+    """What one or more steps changed. Applied in the order in which the fields are written here."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     STARTED_FIELD_NUMBER: _builtins.int
+    READOUTS_FIELD_NUMBER: _builtins.int
     SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> _containers.RepeatedCompositeFieldContainer[Global___Started]:
-        """Comes with a sequence's first token on this link."""
+        """Comes with a sequence's first readout or token on this link, or else with the end of a
+        sequence that only reads its prompt.
+        """
+
+    @_builtins.property
+    def readouts(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Readout]:
+        """A position's readout never comes after the token that was drawn from it."""
 
     @_builtins.property
     def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -223,6 +271,7 @@ class Progress(_message.Message):
         self,
         *,
         started: _abc.Iterable[Global___Started] | None = ...,
+        readouts: _abc.Iterable[_common_pb2.Readout] | None = ...,
         sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
@@ -230,7 +279,7 @@ class Progress(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "logprobs", b"logprobs", "sequence_ids", b"sequence_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "logprobs", b"logprobs", "readouts", b"readouts", "sequence_ids", b"sequence_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

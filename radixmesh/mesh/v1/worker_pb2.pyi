@@ -82,6 +82,7 @@ class Plan(_message.Message):
     PAGE_WRITES_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Counts from 0 in each epoch."""
     page_writes: _builtins.bytes
@@ -100,6 +101,10 @@ class Plan(_message.Message):
     """Array of the known tokens of all feeding spans, in their order."""
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embeddings]:
+        """In the order of their spans."""
+
     def __init__(
         self,
         *,
@@ -108,14 +113,40 @@ class Plan(_message.Message):
         page_writes: _builtins.bytes = ...,
         spans: _builtins.bytes = ...,
         tokens: _builtins.bytes = ...,
+        embeddings: _abc.Iterable[Global___Embeddings] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "page_writes", b"page_writes", "spans", b"spans", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "embeddings", b"embeddings", "page_writes", b"page_writes", "spans", b"spans", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class Embeddings(_message.Message):
+    """Fed in place of the first tokens of a slot's span."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    values: _builtins.bytes
+    """Floats, [tokens, hidden_size]."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        values: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Embeddings: _TypeAlias = Embeddings  # noqa: Y015
 
 @_typing.final
 class Admission(_message.Message):
@@ -125,22 +156,76 @@ class Admission(_message.Message):
 
     SLOT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    EXTRAS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
+    @_builtins.property
+    def extras(self) -> Global___Extras:
+        """Unset for a sequence that needs none of it."""
+
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         sampling: _common_pb2.Sampling | None = ...,
+        extras: Global___Extras | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Extras(_message.Message):
+    """What penalties and readouts must know of a sequence. See Sequence for the meanings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_START_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_START_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.bytes
+    """Array of its prompt and its output so far, with -1 for each input embedding."""
+    prompt_length: _builtins.int
+    min_tokens: _builtins.int
+    prompt_logprobs_start: _builtins.int
+    hidden_states_start: _builtins.int
+    second_segment_start: _builtins.int
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.bytes = ...,
+        prompt_length: _builtins.int = ...,
+        min_tokens: _builtins.int = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs_start: _builtins.int | None = ...,
+        hidden_states_start: _builtins.int | None = ...,
+        second_segment_start: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "hidden_states_start", b"hidden_states_start", "min_tokens", b"min_tokens", "prompt_length", b"prompt_length", "prompt_logprobs_start", b"prompt_logprobs_start", "second_segment_start", b"second_segment_start", "stop_token_ids", b"stop_token_ids", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
+    _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs_start: _TypeAlias = _typing.Literal["prompt_logprobs_start"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs_start: _TypeAlias = _typing.Literal["_prompt_logprobs_start", b"_prompt_logprobs_start"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hidden_states_start) -> _WhichOneofReturnType__hidden_states_start | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs_start) -> _WhichOneofReturnType__prompt_logprobs_start | None: ...
+
+Global___Extras: _TypeAlias = Extras  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
@@ -154,6 +239,7 @@ class Result(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    READOUTS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     counts: _builtins.bytes
     """Array of how many tokens each span produced."""
@@ -167,6 +253,12 @@ class Result(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
         """One for each token of the spans whose sequence asked for logprobs, in the same order."""
 
+    @_builtins.property
+    def readouts(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Readout]:
+        """All that the admissions asked for at this step's positions. A pooling model gives a slot's
+        result in the step that feeds its last token.
+        """
+
     def __init__(
         self,
         *,
@@ -176,10 +268,11 @@ class Result(_message.Message):
         logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
         busy_seconds: _builtins.float = ...,
         idle_seconds: _builtins.float = ...,
+        readouts: _abc.Iterable[_common_pb2.Readout] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "counts", b"counts", "idle_seconds", b"idle_seconds", "logprobs", b"logprobs", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "counts", b"counts", "idle_seconds", b"idle_seconds", "logprobs", b"logprobs", "readouts", b"readouts", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
