@@ -39,10 +39,45 @@ class InferenceStub:
                 request_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_unary(
+                '/radixmesh.v1.Inference/Complete',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
         self.GenerateBatch = channel.stream_stream(
                 '/radixmesh.v1.Inference/GenerateBatch',
                 request_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateBatchRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateBatchResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/radixmesh.v1.Inference/Embed',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/radixmesh.v1.Inference/Classify',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/radixmesh.v1.Inference/Tokenize',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/radixmesh.v1.Inference/Detokenize',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/radixmesh.v1.Inference/ListModels',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/radixmesh.v1.Inference/GetModel',
+                request_serializer=radixmesh_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1_dot_inference__pb2.Model.FromString,
                 _registered_method=True)
 
 
@@ -50,17 +85,66 @@ class InferenceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """One request. The first response has `started`, and the last has `usage` and `timings`.
-        Cancelling the call cancels the request, and the call's deadline is the request's.
+        """Streams one request's output. The first response has `started`, and the last has `usage` and
+        `timings`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Complete(self, request, context):
+        """Generate's responses joined into one: `chunks` has one chunk for each choice, in order. With
+        many logprobs it can pass the 4 MiB that gRPC clients accept by default.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateBatch(self, request_iterator, context):
-        """Many requests on one stream. It ends once the client has closed its side and every request has
-        ended. A bad request gets a response with `error`, and the others go on.
+        """Many requests on one stream, which is the cheapest way to run them. It ends once the client has
+        closed its side and every request has ended. A request's last response has either `usage` or
+        `error`; the other requests go on.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """One vector for each input. Needs the capability "embed".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """The scores of a model's labels for each input. To rerank, classify pairs of a query and a
+        document. Needs the capability "classify".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The ids that Generate would use as the prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -73,10 +157,45 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Complete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
             'GenerateBatch': grpc.stream_stream_rpc_method_handler(
                     servicer.GenerateBatch,
                     request_deserializer=radixmesh_dot_v1_dot_inference__pb2.GenerateBatchRequest.FromString,
                     response_serializer=radixmesh_dot_v1_dot_inference__pb2.GenerateBatchResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=radixmesh_dot_v1_dot_inference__pb2.GetModelRequest.FromString,
+                    response_serializer=radixmesh_dot_v1_dot_inference__pb2.Model.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -117,6 +236,33 @@ class Inference:
             _registered_method=True)
 
     @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/Complete',
+            radixmesh_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GenerateBatch(request_iterator,
             target,
             options=(),
@@ -133,6 +279,168 @@ class Inference:
             '/radixmesh.v1.Inference/GenerateBatch',
             radixmesh_dot_v1_dot_inference__pb2.GenerateBatchRequest.SerializeToString,
             radixmesh_dot_v1_dot_inference__pb2.GenerateBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/Embed',
+            radixmesh_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/Classify',
+            radixmesh_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/Tokenize',
+            radixmesh_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/Detokenize',
+            radixmesh_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/ListModels',
+            radixmesh_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1.Inference/GetModel',
+            radixmesh_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+            radixmesh_dot_v1_dot_inference__pb2.Model.FromString,
             options,
             channel_credentials,
             insecure,
