@@ -1,7 +1,7 @@
 """Checks a server that runs random weights against transformers with the same weights.
 
-The tolerance is twice the error of transformers' own bfloat16 against its float32. So that the check
-is known to be able to fail, transformers with a wrong RoPE base must exceed it.
+The tolerance is twice the error of transformers' own bfloat16 against its float32. So that the
+check is known to be able to fail, transformers with a wrong RoPE base must exceed it.
 """
 
 import copy

@@ -26,6 +26,12 @@ _ITEM_WORDS = gl.constexpr(ITEM_WORDS)
 _BLOCK = gl.constexpr(KEY_BLOCK)
 _STAGES = gl.constexpr(2)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+_ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEY_BLOCK, 16]))
+
+# Triton renames these between versions.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -40,16 +46,14 @@ def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.cons
     cells = ()
     for down in gl.static_range(DOWN):
         key = gl.minimum(start + down * ROWS, (end - 1) // ROWS * ROWS)
-        cells += (first_cell + gl.load(pages + key // PAGE) * PAGE + key % PAGE,)
+        cells += (first_cell + gl.load(pages + key // PAGE) * PAGE + key % PAGE,)  # type: ignore
     stage = count % _STAGES
     mbarrier.wait(empty.index(stage), count // _STAGES & 1 ^ 1)
     mbarrier.expect(full.index(stage), _BLOCK * blocks.shape[2] * 2)
     for down in gl.static_range(DOWN):
         for across in gl.static_range(ACROSS):
             box = cut.index((stage * ACROSS + across) * DOWN + down)
-            tma.async_copy_global_to_shared(
-                boxes, [cells[down], across * 64], full.index(stage), box
-            )
+            _copy_box(boxes, [cells[down], across * 64], full.index(stage), box)
 
 
 @gluon.jit
@@ -83,8 +87,7 @@ def _release(ring, count):
 
 @gluon.jit
 def _score(q, keys, count):
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK, 16])
-    unused = gl.zeros([64, _BLOCK], gl.float32, layout)
+    unused = gl.zeros([64, _BLOCK], gl.float32, _SCORES)
     block = _acquire(keys, count).permute((1, 0))
     return warpgroup_mma(q, block, unused, use_acc=False, is_async=True)
 
@@ -128,42 +131,67 @@ def _attend(state, q, keys, values, first, end, limits, scale, MASKED: gl.conste
 
 
 @gluon.jit
-def _rows_of(row, count, head, layout: gl.constexpr, HALF: gl.constexpr, GROUP: gl.constexpr):
-    m = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))
+def _rows_of(tile, layout: gl.constexpr, GROUP: gl.constexpr):
+    """For each of a warpgroup's 64 queries: its row, its head, and whether it is no padding."""
+    first, row, count, head = tile
+    m = first + gl.arange(0, 64, gl.SliceLayout(1, layout))
     rows = (row + gl.minimum(m // GROUP, count - 1)).to(gl.int64)
     return rows, head * GROUP + m % GROUP, m < count * GROUP
 
 
 @gluon.jit
-def _compute(
-    tensors, queries, keys, values, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr
-):
-    out, qkv, items, turns, positions, first_parts, parts, weights, scale = tensors
-    HEADS: gl.constexpr = KV_HEADS * GROUP
+def _fetch(inputs, turn, half, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr):
+    qkv, items, positions = inputs
+    job = job_of_turn(turn)
+    item = items + job // KV_HEADS * _ITEM_WORDS
+    tile = gl.to_tensor(half * 64), gl.load(item), gl.load(item + 4), job % KV_HEADS
+    rows, heads, _ = _rows_of(tile, _ROWWISE, GROUP)
+    d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
+    q = gl.load(qkv + (rows * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE + d)
+    own = gl.load(positions + _rows_of(tile, _SCORES, GROUP)[0])
+    span = gl.load(item + 2), gl.load(item + 3), gl.load(item + 5)
+    return tile, span, q, own, gl.load(positions + tile[1])
+
+
+@gluon.jit
+def _store(outputs, q, tile, part, mixed, weight, HEADS: gl.constexpr, GROUP: gl.constexpr):
+    out, first_parts, parts, weights = outputs
+    SIZE: gl.constexpr = mixed.shape[1]
+    MIXED: gl.constexpr = mixed.type.layout
+    if part < 0:
+        q.store(mixed.to(q.dtype))
+        rows, heads, real = _rows_of(tile, _ROWWISE, GROUP)
+        d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
+        gl.store(out + (rows * HEADS + heads)[:, None] * SIZE + d, q.load(_ROWWISE), real[:, None])
+    else:
+        part_rows, part_heads, kept = _rows_of(tile, MIXED, GROUP)
+        at = ((gl.load(first_parts + part_rows) + part) * HEADS + part_heads)[:, None]
+        columns = gl.arange(0, SIZE, gl.SliceLayout(0, MIXED))[None, :]
+        gl.store(parts + at * SIZE + columns, mixed, kept[:, None])
+        gl.store(weights + at, _by_row(weight, mixed), kept[:, None])
+
+
+@gluon.jit
+def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr):
+    inputs, outputs, turns, scale = step
+    queries, keys, values = shared
     SIZE: gl.constexpr = queries.shape[2]
-    LOADED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK, 16])
     MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
     q = queries.index(HALF)
     blocks = 0
+    fetched = _fetch(inputs, 0, HALF, KV_HEADS, GROUP, SIZE)
     for turn in range(turns):
-        job = job_of_turn(turn)
-        item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
-        row, first, end = gl.load(item), gl.load(item + 2), gl.load(item + 3)
-        count, part = gl.load(item + 4), gl.load(item + 5)
-        rows, heads, _ = _rows_of(row, count, head, LOADED, HALF, GROUP)
-        d = gl.arange(0, SIZE, gl.SliceLayout(0, LOADED))[None, :]
-        loaded = gl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * SIZE + d)
-        limits = gl.load(positions + _rows_of(row, count, head, SCORES, HALF, GROUP)[0])
-        limits = gl.minimum(limits + 1, end)
-        seen_by_all = gl.minimum(gl.load(positions + row) + 1, end) // _BLOCK * _BLOCK
+        tile, span, loaded, positions, first_position = fetched
+        first, end, part = span
+        limits = gl.minimum(positions + 1, end)
+        seen_by_all = gl.minimum(first_position + 1, end) // _BLOCK * _BLOCK
         q.store(loaded)
         fence_async_shared()
-        gl.thread_barrier()
+        _barrier()
 
         scores = warpgroup_mma_wait(0, [_score(q, keys, blocks)])
         _release(keys, blocks)
-        total = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
+        total = gl.zeros([64], gl.float32, gl.SliceLayout(1, _SCORES))
         peak = total - float("inf")
         scores, _, peak, total = _soften(scores, peak, total, limits - first, scale, True)
         mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
@@ -172,23 +200,13 @@ def _compute(
         rest = gl.maximum(seen_by_all, first + _BLOCK)
         state = _attend(state, q, keys, values, rest, end, limits, scale, True)
         mixed, shares, peak, total, blocks = state
+        # The next item's queries travel during this one's last product and its store.
+        fetched = _fetch(inputs, gl.minimum(turn + 1, turns - 1), HALF, KV_HEADS, GROUP, SIZE)
         mixed = warpgroup_mma(shares, _acquire(values, blocks), mixed)
         _release(values, blocks)
         blocks += 1
-
         mixed *= _by_row(1 / total, mixed)
-        if part < 0:
-            q.store(mixed.to(q.dtype))
-            rows, heads, real = _rows_of(row, count, head, LOADED, HALF, GROUP)
-            gl.store(
-                out + (rows * HEADS + heads)[:, None] * SIZE + d, q.load(LOADED), real[:, None]
-            )
-        else:
-            part_rows, part_heads, kept = _rows_of(row, count, head, MIXED, HALF, GROUP)
-            at = ((gl.load(first_parts + part_rows) + part) * HEADS + part_heads)[:, None]
-            columns = gl.arange(0, SIZE, gl.SliceLayout(0, MIXED))[None, :]
-            gl.store(parts + at * SIZE + columns, mixed, kept[:, None])
-            gl.store(weights + at, _by_row(peak + gl.log2(total), mixed), kept[:, None])
+        _store(outputs, q, tile, part, mixed, peak + gl.log2(total), KV_HEADS * GROUP, GROUP)
 
 
 @gluon.jit
@@ -227,12 +245,15 @@ def _wide(
     fence_async_shared()
     turns = num_turns(gl.load(num_items) * KV_HEADS)
     await_inputs()
-    tensors = out, qkv, items, turns, positions, first_parts, parts, weights, scale
+    if turns == 0:
+        return
+    step = (qkv, items, positions), (out, first_parts, parts, weights), turns, scale
+    shared = queries, keys, values
     table = page_table, gl.to_tensor(table_stride)
     gl.warp_specialize(
         [
-            (_compute, (tensors, queries, keys, values, gl.constexpr(0), KV_HEADS, GROUP)),
-            (_compute, (tensors, queries, keys, values, gl.constexpr(1), KV_HEADS, GROUP)),
+            (_compute, (step, shared, gl.constexpr(0), KV_HEADS, GROUP)),
+            (_compute, (step, shared, gl.constexpr(1), KV_HEADS, GROUP)),
             (_copy, (boxes, keys, values, items, turns, table, head_cells, KV_HEADS, PAGE)),
         ],
         [4, 1],

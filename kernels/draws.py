@@ -24,7 +24,7 @@ def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArr
     key = seeds * 0xD1342543DE82EF95 + positions.astype(np.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
     key = (key ^ key >> 27) * 0x94D049BB133111EB
-    return key ^ key >> 31
+    return (key ^ key >> 31).astype(np.uint64, copy=False)
 
 
 def gumbel(key: int, tokens: NDArray[np.uint32]) -> NDArray[np.float32]:

@@ -81,9 +81,8 @@ class Worker(WorkerServicer):
                 await asyncio.sleep(0)
         except LinkError:
             raise
-        except (
-            Exception
-        ) as error:  # A device's state is unknown after a fault: only a restart helps.
+        except Exception as error:
+            # A device's state is unknown after a fault: only a restart helps.
             self.failure.set_exception(error)
 
 

@@ -56,5 +56,6 @@ def find_groups(
             covered, nesting, left_out = common, nesting + 1, 0
         if nesting < MAX_NESTING:
             for index in np.flatnonzero(sizes >= MIN_ROWS):
-                ranges.append((*edges[index : index + 2].tolist(), covered, nesting, left_out))
+                low, high = edges[index : index + 2].tolist()
+                ranges.append((low, high, covered, nesting, left_out))
     return order, groups
