@@ -1,4 +1,4 @@
-"""Each kernel's operation in plain torch. The torch backend runs these, and tests compare."""
+"""Each kernel's operation in plain torch. Tests compare, and the torch backend runs some."""
 
 import numpy as np
 import torch
@@ -40,17 +40,29 @@ def paged_attention(queries: Tensor, cache: Tensor, pages: Tensor, visible: Tens
 
 
 def sample(logits: Tensor, draws: NDArray[np.void]) -> Tensor:
-    scores = logits.float().nan_to_num(-torch.inf).cpu()
-    tokens = scores.argmax(dim=1)
-    vocabulary = np.arange(scores.shape[1], dtype=np.uint32)
+    scores = logits.float().nan_to_num(-torch.inf).cpu().numpy()
+    tokens = scores.argmax(axis=1)
     for row, (key, temperature, top_p, top_k, _) in enumerate(draws.tolist()):
         if temperature < GREEDY_BELOW:
             continue
-        scaled = (scores[row] - scores[row].max()) / temperature
-        if top_k < len(scaled) or top_p < 1:
-            ranked = scaled.sort(descending=True).values
-            nucleus = int((ranked.softmax(0).cumsum(0) < top_p).sum()) + 1
-            kept = min(top_k, nucleus if top_p < 1 else top_k, len(ranked))
-            scaled[scaled < ranked[kept - 1]] = -torch.inf
-        tokens[row] = (scaled + torch.from_numpy(gumbel(key, vocabulary))).argmax()
-    return tokens.to(logits.device, torch.int32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = (scores[row] - scores[row, tokens[row]]) / temperature
+        allowed = np.flatnonzero(scaled >= _least_allowed(scaled, top_p, top_k))
+        if len(allowed):  # A row of NaNs has none.
+            noise = gumbel(key, allowed.astype(np.uint32))
+            tokens[row] = allowed[(scaled[allowed] + noise).argmax()]
+    return torch.from_numpy(tokens).to(logits.device, torch.int32)
+
+
+def _least_allowed(scaled: NDArray[np.float32], top_p: float, top_k: int) -> float:
+    """The lowest score that top-k and top-p let through. The highest of `scaled` is 0."""
+    least = float(np.partition(scaled, -top_k)[-top_k]) if top_k < len(scaled) else -np.inf
+    if top_p < 1:
+        total = np.exp(scaled).sum()
+        # The tokens below this weigh less than 1 - top_p together, so they need no sorting.
+        floor = np.log((1 - top_p) * total / len(scaled) / 2)
+        ranked = np.sort(scaled[scaled >= max(least, floor)])[::-1]
+        last = np.searchsorted(np.exp(ranked).cumsum(dtype=np.float64), top_p * total)
+        if last < len(ranked):
+            least = float(ranked[last])
+    return least

@@ -12,6 +12,7 @@ from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.services.worker.backends import Backend, Pool
 from radixmesh.services.worker.backends.plain import PlainBackend
+from radixmesh.services.worker.backends.plain_layers import fastest_dtype
 from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.models import family_of
@@ -45,10 +46,13 @@ def load_engine(settings: Settings) -> Engine:
             folder: Path = locate(settings.model_path, settings.revision, weights=True)
             weights = StoredWeights(folder, device, dtype)
         model = family(config, weights)
-    capacity = _capacity(settings, config, context_length, device, dtype)
+    kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
+    capacity = _capacity(settings, config, context_length, device, kv_dtype)
     pages = capacity.num_pages, capacity.page_size, config.head_size
     shape = config.num_layers, 2, config.num_kv_heads, *pages
-    pool = Pool(torch.zeros(shape, device=device, dtype=dtype), rope, config.num_heads)
+    # The plain backend uses no cell that it has not written, so a page takes memory only once used.
+    allocate = torch.zeros if uses_kernels else torch.empty
+    pool = Pool(allocate(shape, device=device, dtype=kv_dtype), rope, config.num_heads)
     info = ModelInfo(
         path=settings.model_path,
         architecture=config.architecture,
@@ -99,8 +103,8 @@ def _uses_kernels(settings: Settings, device: torch.device) -> bool:
 def _dtype(settings: Settings, config: ModelConfig, device: torch.device) -> torch.dtype:
     name: str = settings.dtype
     if name == "auto" and device.type == "cpu":
-        name = "float32"
-    elif name == "auto":
+        return fastest_dtype()
+    if name == "auto":
         name = "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype

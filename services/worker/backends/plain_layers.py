@@ -1,0 +1,113 @@
+"""Norms and linear layers in plain torch, with weights laid out for the CPU that runs them.
+
+On a CPU only the matrices have the model's dtype. All between two products is float32.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixmesh.kernels import reference
+from radixmesh.services.worker.layers import Linear, Norm
+
+log = logging.getLogger(__name__)
+
+Product = Callable[[Tensor], Tensor]
+"""From float32 rows to their float32 outputs."""
+Packer = Callable[[Tensor, Tensor | None], Product]
+"""From a weight and a bias to their product."""
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+    """Reads float16 and computes in float32, on x86 with AVX2: half the bytes for each token."""
+    ops = torch.ops.quantized
+    packed = ops.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
+    multiply = ops.linear_dynamic_fp16.default
+    return lambda x: multiply(x, packed)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
+    """Computes in the weight's dtype, and saves rearranging the weight in every call."""
+    ops, dtype = torch.ops.mkldnn, weight.dtype
+    packed = ops._reorder_linear_weight(weight, 16)
+    multiply = ops._linear_pointwise.default
+    return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "").float()
+
+
+def _unpacked(weight: Tensor, bias: Tensor | None) -> Product:
+    return lambda x: functional.linear(x.to(weight.dtype), weight, bias).float()
+
+
+def _packer(dtype: torch.dtype) -> Packer:
+    """The packed products are private or deprecated in torch, so each has to pass a trial."""
+    packer = _fbgemm if dtype == torch.float16 else _onednn
+    weight = (torch.arange(32 * 64) % 7).view(32, 64).float()
+    x = torch.eye(3, 64)
+    try:
+        product = packer(weight.to(dtype), torch.ones(32, dtype=dtype))
+        if torch.equal(product(x), x @ weight.T + 1):
+            return packer
+    except (AttributeError, RuntimeError, TypeError) as error:
+        log.debug("no packed product in %s: %s", dtype, error)
+    return _unpacked
+
+
+def fastest_dtype() -> torch.dtype:
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    if features.get("avx512_bf16") and _packer(torch.bfloat16) is _onednn:
+        return torch.bfloat16
+    return torch.float16 if _packer(torch.float16) is _fbgemm else torch.float32
+
+
+@dataclass(kw_only=True)
+class _Packed(Linear):
+    """`weight` keeps only its shape. If gated, the product gives all gates and then all values."""
+
+    product: Product
+
+
+def _pack(linear: Linear, packer: Packer) -> _Packed:
+    weight, bias = linear.weight, linear.bias
+    if linear.gated:
+        weight = torch.cat([weight[0::2], weight[1::2]])
+        bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
+    return _Packed(weight.to("meta"), None, linear.gated, product=packer(weight, bias))
+
+
+def prepare(part: object) -> None:
+    """Make a model fit for the CPU in place, layer by layer, so that memory never holds two."""
+    if isinstance(part, Norm):
+        part.weight = part.weight.float()
+    elif isinstance(part, list):
+        for each in part:
+            prepare(each)
+    elif not isinstance(part, Tensor):
+        for name, value in getattr(part, "__dict__", {}).items():
+            if isinstance(value, Linear):
+                setattr(part, name, _pack(value, _packer(value.weight.dtype)))
+            else:
+                prepare(value)
+
+
+def apply(x: Tensor, linear: Linear) -> Tensor:
+    if not isinstance(linear, _Packed):
+        y = functional.linear(x, linear.weight, linear.bias)
+        return reference.gate(y) if linear.gated else y
+    y = linear.product(x)
+    if not linear.gated:
+        return y
+    gates, values = y.chunk(2, 1)
+    return functional.silu(gates).mul_(values)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if not x.is_cpu or x.numel() > 32768:
+        return reference.rms_norm(x, norm.weight, norm.eps)
+    rows = x.numpy()
+    scales = (np.vecdot(rows, rows) / rows.shape[-1] + norm.eps) ** -0.5
+    return torch.from_numpy(rows * scales[..., None] * norm.weight.numpy())
