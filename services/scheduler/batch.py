@@ -47,7 +47,7 @@ class Batch:
         self._pool = pool
         self._queue = queue
         self._totals = totals
-        self._max_feed_tokens = capacity.max_feed_tokens
+        self._whole_prompts = capacity.whole_prompts
         self._page_indices = array("i", range(capacity.num_pages))
         # In the order of admission. Only the latest admission can be partly fed.
         self._advancing: dict[Sequence, None] = {}
@@ -65,9 +65,6 @@ class Batch:
         if (all_have_room or not self._advancing) and self._queue and self._has_space(step):
             self._headroom = self._growth()
             self._queue.take_while(lambda sequence: self._admit(step, sequence))
-
-    def has_budget(self, step: Step) -> bool:
-        return step.fed_tokens < self._max_feed_tokens
 
     def remove(self, sequence: Sequence) -> None:
         """Plan nothing more for a sequence that has ended."""
@@ -135,9 +132,7 @@ class Batch:
 
     def _feed(self, step: Step, sequence: Sequence) -> None:
         known = len(sequence.tokens)
-        end = min(known, sequence.planned + self._max_feed_tokens - step.fed_tokens)
-        step.feed(sequence, sequence.planned, end)
-        sequence.planned = end
+        sequence.planned = end = step.feed(sequence, sequence.planned)
         self._pool.share(sequence, end)
         self._feeding = sequence if end < known else None
         if end + 1 == sequence.limit:
@@ -146,7 +141,7 @@ class Batch:
             self._advancing[sequence] = None
 
     def _has_space(self, step: Step) -> bool:
-        return bool(self._pool.free_slots) and self.has_budget(step)
+        return bool(self._pool.free_slots) and step.budget > 0
 
     def _growth(self) -> int:
         """Pages that the advancing sequences may take within the horizon."""
@@ -160,7 +155,9 @@ class Batch:
         return pages
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:
-        if not self._has_space(step):
+        if not self._has_space(step) or (
+            self._whole_prompts and len(sequence.tokens) > step.budget
+        ):
             return False
         pool = self._pool
         prefix = pool.find_prefix(sequence)

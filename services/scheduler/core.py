@@ -6,10 +6,12 @@ from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Plan, Result
 from radixmesh.services.scheduler.batch import Batch
+from radixmesh.services.scheduler.checks import find_fault
+from radixmesh.services.scheduler.extras import Extras, needs_extras
 from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES
-from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence, find_fault
+from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence
 from radixmesh.services.scheduler.step import Step
 from radixmesh.services.scheduler.waiting import WaitingQueue, make_policy
 from radixmesh.settings import Settings
@@ -51,7 +53,8 @@ class Scheduler:
             message = f"the queue is full (--max-queued-requests is {self._max_queued})"
             client.progress.ended.add(id=order.id, reason=pb.END_REASON_OVERLOADED, message=message)
             return
-        sequence = client.sequences[order.id] = Sequence(client, order)
+        extras = Extras(order, self._model, self._capacity) if needs_extras(order) else None
+        sequence = client.sequences[order.id] = Sequence(client, order, extras)
         self._live += 1
         self._queue.add(sequence)
         if order.HasField("seconds_left"):
@@ -112,11 +115,11 @@ class Scheduler:
         if not self._live or not self.may_plan(now):
             return None
         in_flight = self._batch.in_flight
-        step = Step(self._next_step)
+        step = Step(self._next_step, self._capacity.max_feed_tokens)
         self._batch.fill(step)
         if not step.size:
             return None
-        if self._rested and not in_flight and self._batch.has_budget(step):
+        if self._rested and not in_flight and step.budget > 0:
             self._pacer.gather(step.size, now)
         step.follows_rest, self._rested = self._rested, False
         self._next_step += 1
@@ -127,7 +130,13 @@ class Scheduler:
         if not self._batch.in_flight:
             raise ProtocolError(f"the worker answered step {result.step}, which was not planned")
         step = self._batch.in_flight.popleft()
+        if result.readouts:
+            self._take_readouts(step, result)
         self._take_tokens(step, result)
+        for sequence in step.completes:
+            if not sequence.ended:
+                sequence.start()
+                self._end(sequence, pb.END_REASON_LENGTH)
         for sequence in step.releases:
             self._batch.release(sequence)
         self._flush_if_drained()
@@ -143,6 +152,18 @@ class Scheduler:
         if not self._live and not self._batch.in_flight:
             self._pool.check_unused()
 
+    def _take_readouts(self, step: Step, result: Result) -> None:
+        by_slot = {sequence.slot: sequence for sequence in step.samplers + step.fed_with_extras}
+        for readout in result.readouts:
+            sequence = by_slot.get(readout.id)
+            if not sequence or not sequence.extras:
+                raise ProtocolError(f"step {step.number} asked for no readout of slot {readout.id}")
+            if not sequence.ended:
+                sequence.start()
+                sequence.extras.note(readout)
+                readout.id = sequence.id
+                sequence.client.progress.readouts.append(readout)
+
     def _take_tokens(self, step: Step, result: Result) -> None:
         logprobs = iter(result.logprobs)
         page_size = self._pool.page_size
@@ -157,8 +178,7 @@ class Scheduler:
             if sequence.ended:
                 continue
             if not sequence.started:
-                sequence.started = True
-                client.progress.started.add(id=sequence.id, cached_tokens=sequence.cached_tokens)
+                sequence.start()
             taken += 1
             client.ids.append(sequence.id)
             client.tokens.append(token)

@@ -32,7 +32,7 @@ class PagePool:
         self.tree = RadixTree(self.page_size, eviction)
         self.free_pages = array("i", range(self.num_pages))
         self.free_slots = list(reversed(range(capacity.num_slots)))
-        self._reuse_prefixes = reuse_prefixes
+        self._reuse_prefixes = reuse_prefixes and not capacity.whole_prompts
         self._tables: dict[int, _Table] = {}
 
     def available(self) -> int:
@@ -43,7 +43,10 @@ class PagePool:
 
     def find_prefix(self, sequence: Sequence) -> Node:
         """The last token is never a hit: it must be fed to give logits."""
-        return self.tree.match(sequence.cache_key, sequence.tokens[:-1].tobytes())
+        end = len(sequence.tokens) - 1
+        if sequence.extras:
+            end = sequence.extras.reusable(end)
+        return self.tree.match(sequence.cache_key, sequence.tokens[:end].tobytes())
 
     def cost(self, prefix: Node, positions: int) -> int:
         """By how much `available` falls if a sequence of that length starts from `prefix`."""

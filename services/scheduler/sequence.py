@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 
-import numpy as np
-
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
-from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
-from radixmesh.services.scheduler.radix_tree import TOKEN_BYTES
-
-MAX_TOP_LOGPROBS = 20
+from radixmesh.services.scheduler.extras import Extras
 
 
 class ProtocolError(Exception):
@@ -32,7 +26,7 @@ class Client:
 
     def take_progress(self) -> pb.Progress | None:
         progress = self.progress
-        if not self.ids and not progress.ended:
+        if not self.ids and not progress.ended and not progress.readouts:
             return None
         progress.sequence_ids.extend(self.ids)
         progress.token_ids.extend(self.tokens)
@@ -49,6 +43,8 @@ class Sequence:
         "cached_tokens",
         "client",
         "ended",
+        "extras",
+        "generates",
         "id",
         "limit",
         "planned",
@@ -63,16 +59,19 @@ class Sequence:
         "wants_logprobs",
     )
 
-    def __init__(self, client: Client, order: pb.Sequence) -> None:
+    def __init__(self, client: Client, order: pb.Sequence, extras: Extras | None = None) -> None:
         self.client = client
         self.id = order.id
         # The prompt and the confirmed output.
         self.tokens = array("i", order.prompt)
         self.prompt_length = len(self.tokens)
         self.tokens.frombytes(order.output)
-        self.limit = self.prompt_length + order.max_tokens
+        self.generates = order.max_tokens > 0
+        # One that only reads its prompt is planned like one that draws a single token.
+        self.limit = self.prompt_length + (order.max_tokens or 1)
+        self.extras = extras
         self.stop_ids = frozenset(order.stop_token_ids)
-        self.cache_key = order.cache_key
+        self.cache_key = (extras or order).cache_key
         self.sampling = order.sampling
         self.wants_logprobs = self.sampling.HasField("top_logprobs")
         self.cached_tokens = 0
@@ -87,29 +86,8 @@ class Sequence:
         # Positions that its pages can hold.
         self.room = 0
 
-
-def find_fault(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str | None:
-    """Why `order` can never run. The worker trusts what passes here."""
-    prompt, output, sampling = order.prompt, order.output, order.sampling
-    if not prompt or len(prompt) % TOKEN_BYTES or len(output) % TOKEN_BYTES:
-        return "the prompt needs at least one token, and prompt and output must be int32 arrays"
-    if order.max_tokens <= len(output) // TOKEN_BYTES:
-        return f"max_tokens is {order.max_tokens}, which leaves no token to generate"
-    length = len(prompt) // TOKEN_BYTES + order.max_tokens
-    if length > model.context_length:
-        return f"prompt plus max_tokens is {length}; the context holds {model.context_length}"
-    if length > (pool := capacity.num_pages * capacity.page_size):
-        return f"prompt plus max_tokens is {length}; the KV pool holds {pool}"
-    # Read as unsigned, a negative id is too large as well.
-    ids = np.frombuffer(prompt + output, dtype="<u4")
-    if ids[ids.argmax()] >= model.vocab_size:
-        return f"token ids must be from 0 to {model.vocab_size - 1}"
-    if not 0 <= sampling.temperature < math.inf:
-        return "temperature must be finite and at least 0"
-    if not 0 <= sampling.top_p <= 1:
-        return "top_p must be from 0 to 1"
-    if sampling.top_logprobs > MAX_TOP_LOGPROBS:
-        return f"top_logprobs must be at most {MAX_TOP_LOGPROBS}"
-    if math.isnan(order.seconds_left):
-        return "seconds_left must be a number"
-    return None
+    def start(self) -> None:
+        """Tell the client, once, that it has run."""
+        if not self.started:
+            self.started = True
+            self.client.progress.started.add(id=self.id, cached_tokens=self.cached_tokens)

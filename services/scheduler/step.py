@@ -13,12 +13,18 @@ _pack_span = Struct("<4i").pack
 
 
 class Step:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, budget: int) -> None:
         self.number = number
+        # How many more tokens it may feed.
+        self.budget = budget
         self.fed_tokens = 0
         self.advanced_tokens = 0
         # The sequences that get a token, in the order of the spans.
         self.samplers: list[Sequence] = []
+        # The feeding spans' sequences that have extras, and so may get readouts.
+        self.fed_with_extras: list[Sequence] = []
+        # Sequences that want no token, and whose prompt ends here.
+        self.completes: list[Sequence] = []
         # Sequences whose slot and pages are free once this step is acknowledged.
         self.releases: list[Sequence] = []
         # The device's wait before such a step is nobody's fault.
@@ -39,6 +45,8 @@ class Step:
         admission = self._plan.admissions.add()
         admission.slot = slot
         admission.sampling.CopyFrom(sequence.sampling)
+        if sequence.extras:
+            sequence.extras.describe(admission.extras, sequence.tokens)
         writes = array("i", (slot,)) * (3 * len(pages))
         writes[1::3] = indices[: len(pages)]
         writes[2::3] = pages
@@ -52,14 +60,28 @@ class Step:
         self.samplers += sequences
         self.advanced_tokens += len(sequences)
 
-    def feed(self, sequence: Sequence, start: int, end: int) -> None:
-        """Feed known tokens, and sample if they are the last."""
-        samples = end == len(sequence.tokens)
+    def feed(self, sequence: Sequence, start: int) -> int:
+        """Feed known tokens as the budget allows, and sample if they are the last.
+
+        Returns their end. If some are left, so that this span must be the last, no budget is.
+        """
+        extras, known = sequence.extras, len(sequence.tokens)
+        cost = extras.token_cost if extras else 1
+        end = min(known, start - (-self.budget // cost))
+        self.budget -= (end - start) * cost
+        samples = end == known and sequence.generates
         self._spans.append(_pack_span(sequence.slot, start, end - start, samples))
         self._tokens += sequence.tokens[start:end]
         self.fed_tokens += end - start
         if samples:
             self.samplers.append(sequence)
+        elif end == known:
+            self.completes.append(sequence)
+        if extras:
+            self.fed_with_extras.append(sequence)
+            if values := extras.embeddings(start, end):
+                self._plan.embeddings.add(slot=sequence.slot, values=values)
+        return end
 
     def seal(self) -> Plan:
         plan = self._plan

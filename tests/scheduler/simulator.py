@@ -16,6 +16,7 @@ from tests.scheduler.fake_worker import (
     VOCABULARY,
     FakeWorker,
     capacity,
+    expected_cells,
     expected_output,
     logprob_at,
 )
@@ -40,6 +41,8 @@ class Record:
 
     order: pb.Sequence
     tokens: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    hidden_states: list = field(default_factory=list)
     cached_tokens: int | None = None
     ended: pb.Ended | None = None
     cancelled: bool = False
@@ -57,8 +60,18 @@ class Record:
         if self.cancelled or self.ended.reason == pb.END_REASON_DEADLINE:
             return
         assert self.tokens == expected
-        stopped = expected[-1] in self.order.stop_token_ids
+        self.check_readouts()
+        stopped = expected and expected[-1] in self.order.stop_token_ids
         assert self.ended.reason == (pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH)
+
+    def check_readouts(self):
+        order, logprobs, states = self.order, [], []
+        if order.HasField("prompt_logprobs_start"):
+            logprobs = [logprob_at(*pair) for pair in enumerate(unpack(order.prompt).tolist())]
+        if order.HasField("hidden_states_start"):
+            states = expected_cells(order, self.tokens[:-1])
+        assert self.prompt_logprobs == logprobs[order.prompt_logprobs_start :], "wrong readouts"
+        assert self.hidden_states == states[order.hidden_states_start :], "wrong readouts"
 
 
 def hear(records, progress):
@@ -68,6 +81,12 @@ def hear(records, progress):
         assert record.cached_tokens is None
         assert started.cached_tokens <= len(record.order.prompt) // 4
         record.cached_tokens = started.cached_tokens
+    for readout in progress.readouts:
+        record = records[readout.id]
+        assert record.live
+        assert record.cached_tokens is not None
+        record.prompt_logprobs += [entry.logprob for entry in readout.prompt_logprobs]
+        record.hidden_states += unpack(readout.hidden_states).tolist()
     logprobs = deque(progress.logprobs)
     for id, token in zip(progress.sequence_ids, progress.token_ids, strict=True):
         record = records[id]
@@ -185,16 +204,23 @@ def random_order(rng, id, histories, pool_tokens):
     made = order(
         id,
         prompt,
-        max_tokens=min(rng.choice([1, 2, 9, 40, 90, 90]), pool_tokens - len(prompt)),
+        max_tokens=min(rng.choice([0, 1, 2, 9, 40, 90, 90, 90]), pool_tokens - len(prompt)),
         seed=rng.randrange(2),
         logprobs=rng.random() < 0.3,
         stop_token_ids=rng.sample(range(VOCABULARY), rng.choice([0, 0, 0, 1])),
         cache_key=rng.choice([b"a", b"a", b"a", b"b"]),
         seconds_left=rng.random() if rng.random() < 0.1 else None,
     )
+    if rng.random() < 0.2:
+        made.hidden_states_start = rng.choice([0, len(prompt) - 1, rng.randrange(len(prompt) + 9)])
+    if rng.random() < 0.2:
+        made.prompt_logprobs_start = rng.choice([1, rng.randint(1, len(prompt) + 1)])
+    elif rng.random() < 0.15:
+        made.prompt_embeddings = pack(token + rng.choice([100, 100, 200]) for token in prompt[:1])
+        made.prompt_embeddings += made.prompt[4:]
     output = expected_output(made)
     histories += [prompt, prompt + output]
-    if rng.random() < 0.15:
+    if output and rng.random() < 0.15:
         made.output = pack(output[: rng.randrange(len(output))])
     return made
 

@@ -3,6 +3,7 @@
 import pytest
 
 from radixmesh.services.scheduler.batch import Batch
+from radixmesh.services.scheduler.extras import Extras
 from radixmesh.services.scheduler.pages import LeakError, PagePool
 from tests.scheduler.simulator import simulate
 
@@ -39,12 +40,31 @@ def forget_duplicates(real):
     return release
 
 
+def reuse_what_must_be_read(real):
+    return lambda extras, positions: positions
+
+
+def forget_what_was_read(real):
+    return lambda extras, readout: None
+
+
+def cache_embeddings_as_tokens(real):
+    def make(extras, order, *rest):
+        real(extras, order, *rest)
+        extras.cache_key = order.cache_key
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "error", "message"),
     [
         (PagePool, "share", share_a_prompt_before_it_is_fed, AssertionError, "wrong tokens"),
         (Batch, "_retire", release_with_steps_in_flight, AssertionError, "slot in use"),
         (PagePool, "release", forget_duplicates, LeakError, "pages"),
+        (Extras, "reusable", reuse_what_must_be_read, AssertionError, "wrong readouts"),
+        (Extras, "note", forget_what_was_read, AssertionError, "wrong readouts"),
+        (Extras, "__init__", cache_embeddings_as_tokens, AssertionError, "wrong (tokens|readouts)"),
     ],
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, method, fault, error, message):

@@ -1,0 +1,98 @@
+"""Why an order can never run. The worker trusts what passes here."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo, Sampling
+from radixmesh.services.scheduler.radix_tree import TOKEN_BYTES
+
+MAX_TOP_LOGPROBS = 20
+MAX_CHOSEN_IDS = 1024
+MAX_BIASES = 16_384
+MAX_EMBEDDING_BYTES = 128 << 20
+
+
+def find_fault(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str | None:
+    if math.isnan(order.seconds_left):
+        return "seconds_left must be a number"
+    return (
+        _in_tokens(order, model, capacity)
+        or _in_sampling(order.sampling, model.vocab_size)
+        or _in_extras(order, model)
+    )
+
+
+def _in_tokens(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str | None:
+    prompt, output = order.prompt, order.output
+    if not prompt or len(prompt) % TOKEN_BYTES or len(output) % TOKEN_BYTES:
+        return "the prompt needs at least one token, and prompt and output must be int32 arrays"
+    if output and order.max_tokens <= len(output) // TOKEN_BYTES:
+        return f"max_tokens is {order.max_tokens}, which leaves no token to generate"
+    length = len(prompt) // TOKEN_BYTES + order.max_tokens
+    if length > model.context_length:
+        return f"prompt plus max_tokens is {length}; the context holds {model.context_length}"
+    if length > (pool := capacity.num_pages * capacity.page_size):
+        return f"prompt plus max_tokens is {length}; the KV pool holds {pool}"
+    # Read as unsigned, a negative id is too large as well.
+    ids = np.frombuffer(prompt + output, dtype="<u4")
+    if ids[ids.argmax()] >= model.vocab_size:
+        return f"token ids must be from 0 to {model.vocab_size - 1}"
+    return None
+
+
+def _in_sampling(sampling: Sampling, vocabulary: int) -> str | None:
+    if not 0 <= sampling.temperature < math.inf:
+        return "temperature must be finite and at least 0"
+    if not 0 <= sampling.top_p <= 1:
+        return "top_p must be from 0 to 1"
+    if not 0 <= sampling.min_p <= 1:
+        return "min_p must be from 0 to 1"
+    if not 0 <= sampling.repetition_penalty < math.inf:
+        return "repetition_penalty must be finite and at least 0"
+    if not math.isfinite(sampling.frequency_penalty + sampling.presence_penalty):
+        return "frequency_penalty and presence_penalty must be finite"
+    if sampling.top_logprobs > MAX_TOP_LOGPROBS:
+        return f"top_logprobs must be at most {MAX_TOP_LOGPROBS}"
+    if chosen := sampling.chosen_ids:
+        if not sampling.HasField("top_logprobs"):
+            return "chosen_ids needs top_logprobs to be set"
+        if fault := _in_ids("chosen_ids", chosen, MAX_CHOSEN_IDS, vocabulary):
+            return fault
+    if bias := sampling.logit_bias:
+        if not math.isfinite(sum(bias.values())):
+            return "the values of logit_bias must be finite"
+        return _in_ids("logit_bias", bias, MAX_BIASES, vocabulary)
+    return None
+
+
+def _in_ids(name: str, ids: Collection[int], most: int, vocabulary: int) -> str | None:
+    if len(ids) > most or min(ids) < 0 or max(ids) >= vocabulary:
+        return f"{name} takes at most {most} token ids, from 0 to {vocabulary - 1}"
+    return None
+
+
+def _in_extras(order: pb.Sequence, model: ModelInfo) -> str | None:
+    scores, embeddings = order.HasField("prompt_logprobs_start"), order.prompt_embeddings
+    if model.pooled_size and (
+        order.max_tokens or scores or embeddings or order.HasField("hidden_states_start")
+    ):
+        return (
+            "this model only embeds or classifies: "
+            "it gives no tokens, logprobs or hidden states, and takes no input embeddings"
+        )
+    if scores and not order.prompt_logprobs_start:
+        return "prompt_logprobs_start must be at least 1"
+    if not embeddings:
+        return None
+    if scores:
+        return "input embeddings are no tokens, so they have no prompt logprobs"
+    if len(embeddings) != len(order.prompt) * model.hidden_size:
+        return f"input embeddings must have {model.hidden_size} floats for each prompt token"
+    if len(embeddings) > MAX_EMBEDDING_BYTES:
+        return f"input embeddings may take at most {MAX_EMBEDDING_BYTES >> 20} MiB as float32"
+    if not np.isfinite(np.frombuffer(embeddings, "<f4")).all():
+        return "input embeddings must be finite"
+    return None
