@@ -1,0 +1,1 @@
+../../../radixmesh/__init__.py

@@ -1,0 +1,233 @@
+"""The asyncio client. Its methods are those of the blocking one, which documents them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self, Unpack
+
+import grpc
+
+from radixmesh.client import errors, requests
+from radixmesh.client.batch import MAX_OPEN, Batch, Update
+from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
+from radixmesh.client.requests import Input, Options, Prompt, Request
+from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.v1 import inference_pb2 as pb
+from radixmesh.v1.inference_pb2_grpc import InferenceStub
+
+
+class AsyncStream:
+    """One request's chunks. Closing or dropping it, or cancelling its task, cancels the request."""
+
+    def __init__(self, chunks: AsyncGenerator[Chunk, None], result: Result) -> None:
+        self._chunks = chunks
+        self.result = result
+        """All output so far."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._chunks)
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class AsyncClient:
+    """It may be made before a loop runs, and belongs to the loop of its first call."""
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        self._gateways = Gateways(addresses, timeout, metadata)
+        self._credentials = credentials
+        self._channels: list[grpc.aio.Channel] = []
+        self._stubs: dict[str, Any] = {}
+        self._closed = False
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for channel in self._channels:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Result:
+        async with self.stream(prompt, timeout=timeout, **options) as stream:
+            async for _ in stream:
+                pass
+        return stream.result
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncStream:
+        request, result = requests.generation(prompt, options), Result()
+        return AsyncStream(self._chunks(request, result, timeout), result)
+
+    async def generate_batch(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        timeout: float | None = None,
+        max_open: int = MAX_OPEN,
+        **options: Unpack[Options],
+    ) -> list[Result]:
+        results = {}
+        updates = self.stream_batch(prompts, timeout=timeout, max_open=max_open, **options)
+        async with aclosing(updates):
+            async for update in updates:
+                update.check()
+                results[update.position] = update.result
+        return [results[position] for position in range(len(results))]
+
+    async def stream_batch(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        timeout: float | None = None,
+        max_open: int = MAX_OPEN,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Update, None]:
+        batch, route = Batch(prompts, options, max_open), self._gateways.route(timeout)
+        for address in route:
+            try:
+                async with aclosing(self._updates(batch, address, route)) as updates:
+                    async for update in updates:
+                        yield update
+                return
+            except grpc.RpcError as error:
+                route.failed(error, batch.started)
+                batch.reopen()
+
+    async def embed(
+        self,
+        inputs: Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> pb.EmbedResponse:
+        request = requests.embedding(inputs, dimensions, truncate)
+        response: pb.EmbedResponse = await self._call("Embed", request, timeout)
+        return response
+
+    async def classify(
+        self, inputs: Iterable[Input], *, truncate: bool = False, timeout: float | None = None
+    ) -> pb.ClassifyResponse:
+        request = requests.classification(inputs, truncate)
+        response: pb.ClassifyResponse = await self._call("Classify", request, timeout)
+        return response
+
+    async def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        timeout: float | None = None,
+    ) -> list[int]:
+        chat = Options(template_args=template_args, continue_final_message=continue_final_message)
+        request = requests.tokenizing(prompt, add_special_tokens, chat)
+        return list((await self._call("Tokenize", request, timeout)).tokens.ids)
+
+    async def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        request = requests.detokenizing(token_ids, keep_special_tokens)
+        return str((await self._call("Detokenize", request, timeout)).text)
+
+    async def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        return list((await self._call("ListModels", pb.ListModelsRequest(), timeout)).models)
+
+    async def get_model(self, name: str = "", *, timeout: float | None = None) -> pb.Model:
+        model: pb.Model = await self._call("GetModel", pb.GetModelRequest(model=name), timeout)
+        return model
+
+    def _stub(self, address: str) -> Any:
+        if self._closed:
+            raise ValueError("the client is closed")
+        if address not in self._stubs:
+            options = channel_options(address)
+            self._channels.append(
+                grpc.aio.secure_channel(address, self._credentials, options)
+                if self._credentials
+                else grpc.aio.insecure_channel(address, options)
+            )
+            self._stubs[address] = InferenceStub(self._channels[-1])
+        return self._stubs[address]
+
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        route = self._gateways.route(timeout)
+        for address in route:
+            try:
+                return await getattr(self._stub(address), method)(request, **route.arguments())
+            except grpc.RpcError as error:
+                route.failed(error)
+
+    async def _chunks(
+        self, request: pb.GenerateRequest, result: Result, timeout: float | None
+    ) -> AsyncGenerator[Chunk, None]:
+        route = self._gateways.route(timeout)
+        for address in route:
+            call = self._stub(address).Generate(request, **route.arguments())
+            try:
+                while (response := await call.read()) is not grpc.aio.EOF:
+                    for chunk in add_response(result, response):
+                        yield chunk
+                check_done(result)
+                return
+            except grpc.RpcError as error:
+                route.failed(error, result.started)
+            finally:
+                call.cancel()
+
+    async def _updates(
+        self, batch: Batch, address: str, route: Route
+    ) -> AsyncGenerator[Update, None]:
+        outbox: asyncio.Queue[pb.GenerateBatchRequest | None] = asyncio.Queue()
+
+        async def messages() -> AsyncIterator[pb.GenerateBatchRequest]:
+            while (message := await outbox.get()) is not None:
+                yield message
+
+        call = self._stub(address).GenerateBatch(messages(), **route.arguments())
+        try:
+            while True:
+                for step in batch.advance():
+                    if isinstance(step, Update):
+                        yield step
+                    else:
+                        outbox.put_nowait(step)
+                        await asyncio.sleep(0)
+                if not batch.running:
+                    return
+                if (message := await call.read()) is grpc.aio.EOF:
+                    raise errors.cut_off("the stream ended before the batch did")
+                for update in batch.receive(message):
+                    yield update
+        finally:
+            outbox.put_nowait(None)
+            call.cancel()

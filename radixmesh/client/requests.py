@@ -1,0 +1,246 @@
+"""From Python's values to the API's messages. Defaults and limits are the server's alone."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NotRequired, TypedDict, Unpack
+
+from radixmesh.client.errors import RadixmeshError, invalid
+from radixmesh.v1 import inference_pb2 as pb
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(TypedDict):
+    """One turn of a chat, in OpenAI's shape."""
+
+    role: str
+    content: str | Sequence[TextPart]
+    name: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A prompt as the model's input vectors: a row of `hidden_size` values for each position."""
+
+    rows: Sequence[Sequence[float]]
+
+
+Prompt = str | Sequence[int] | Sequence[Message] | Sequence[Mapping[str, str]] | Embeddings
+"""A text, token ids, a chat or embeddings. Arrays and tensors may stand for lists."""
+
+Input = str | Sequence[int] | tuple[str, str]
+"""What is embedded or classified: a text, token ids, or a pair of texts."""
+
+
+class Options(TypedDict, total=False):
+    """Left out or None, an option has the model's default. inference.proto describes each."""
+
+    model: str | None
+    request_id: str | None
+    n: int | None
+    cache_salt: str | None
+
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_regex: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    include_stop: bool | None
+
+    logprobs: bool | None
+    """Of each output token. The next three imply it."""
+    top_logprobs: int | None
+    prompt_logprobs_start: int | None
+    logprob_token_ids: Sequence[int] | None
+
+    skip_text: bool | None
+    keep_special_tokens: bool | None
+    hidden_states: bool | None
+
+    template_args: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+FIELDS = {
+    **{name: name for name in ("model", "request_id", "n", "cache_salt", "logprobs")},
+    **{field.name: f"sampling.{field.name}" for field in pb.Sampling.DESCRIPTOR.fields},
+    **{field.name: f"output.{field.name}" for field in pb.OutputOptions.DESCRIPTOR.fields},
+    "max_tokens": "stopping.max_tokens",
+    "min_tokens": "stopping.min_tokens",
+    "stop": "stopping.strings",
+    "stop_regex": "stopping.patterns",
+    "stop_token_ids": "stopping.token_ids",
+    "ignore_eos": "stopping.ignore_eos",
+    "include_stop": "stopping.include_stop",
+    "top_logprobs": "logprobs.top_k",
+    "prompt_logprobs_start": "logprobs.prompt_start",
+    "logprob_token_ids": "logprobs.token_ids",
+    "template_args": "chat.template_args_json",
+    "continue_final_message": "chat.continue_final_message",
+}
+"""The field of GenerateRequest that each option sets."""
+
+
+class Request:
+    """A prompt of a batch with options of its own, which go before the batch's."""
+
+    def __init__(self, prompt: Prompt, **options: Unpack[Options]) -> None:
+        self.prompt = prompt
+        self.options = options
+
+
+def generation(prompt: Prompt | Request, options: Options) -> pb.GenerateRequest:
+    if isinstance(prompt, Request):
+        return generation(prompt.prompt, options | prompt.options)
+    check_names(options)
+    with _blaming("prompt"):
+        request = pb.GenerateRequest(**_prompt(prompt))
+    for name, value in options.items():
+        if value is None or (value is False and name in ("logprobs", "continue_final_message")):
+            continue
+        group, _, field = FIELDS[name].rpartition(".")
+        if group == "chat" and not request.HasField("chat"):
+            raise invalid(name, "needs a chat as the prompt")
+        with _blaming(name):
+            fields: dict[str, Any] = {field: _value(name, value)}
+            request.MergeFrom(pb.GenerateRequest(**({group: fields} if group else fields)))
+    return request
+
+
+def check_names(options: Options) -> None:
+    if unknown := options.keys() - FIELDS.keys():
+        raise TypeError(f"there is no option {min(unknown)}: choose from {', '.join(FIELDS)}")
+
+
+def embedding(inputs: Iterable[Input], dimensions: int | None, truncate: bool) -> pb.EmbedRequest:
+    converted = _inputs(inputs)
+    with _blaming("dimensions"):
+        return pb.EmbedRequest(inputs=converted, dimensions=dimensions, truncate=truncate)
+
+
+def classification(inputs: Iterable[Input], truncate: bool) -> pb.ClassifyRequest:
+    return pb.ClassifyRequest(inputs=_inputs(inputs), truncate=truncate)
+
+
+def tokenizing(
+    prompt: Prompt, add_special_tokens: bool | None, options: Options
+) -> pb.TokenizeRequest:
+    request = generation(prompt, options)
+    if (kind := request.WhichOneof("input")) not in ("text", "chat"):
+        raise invalid("prompt", "must be a text or a chat")
+    fields = {str(kind): getattr(request, kind)}
+    return pb.TokenizeRequest(**fields, add_special_tokens=add_special_tokens)
+
+
+def detokenizing(token_ids: Sequence[int], keep_special_tokens: bool) -> pb.DetokenizeRequest:
+    with _blaming("token_ids"):
+        tokens = pb.Tokens(ids=_plain(token_ids))
+    return pb.DetokenizeRequest(tokens=tokens, keep_special_tokens=keep_special_tokens)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _prompt(prompt: Any) -> dict[str, Any]:
+    match _plain(prompt):
+        case str(text):
+            return {"text": text}
+        case Embeddings(rows):
+            return {"embeddings": _matrix([_plain(row) for row in _plain(rows)])}
+        case [Mapping(), *_] as messages:
+            return {"chat": {"messages": [_message(message) for message in messages]}}
+        case [str() | [*_], *_]:
+            raise ValueError("it is a list of prompts, which generate_batch takes")
+        case [*ids]:
+            return {"tokens": {"ids": ids}}
+    raise ValueError(f"a {type(prompt).__name__} is no text, list of token ids or list of messages")
+
+
+def _matrix(rows: list[Sequence[float]]) -> pb.Matrix:
+    matrix = pb.Matrix(columns=len(rows[0]) if rows else 0)
+    for row in rows:
+        if len(row) != matrix.columns:
+            raise ValueError("its rows differ in length")
+        matrix.values.extend(row)
+    return matrix
+
+
+def _message(message: Any) -> pb.ChatMessage:
+    match message:
+        case {"role": role, "content": content, **rest}:
+            name: Any = rest.pop("name", None)
+            if given := [key for key, value in rest.items() if value is not None]:
+                raise ValueError(f"a message's {given[0]} is not supported")
+            parts = [content] if isinstance(content, str) else map(_text_of, content or ())
+            return pb.ChatMessage(role=role, name=name, parts=[pb.Part(text=p) for p in parts])
+    raise ValueError("each message needs a role and content")
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ValueError("a message's content must be a text, or a list of parts of the type 'text'")
+
+
+def _value(name: str, value: Any) -> Any:
+    match name, _plain(value):
+        case "stop" | "stop_regex", str():
+            return [value]
+        case "logit_bias", Mapping():
+            return {int(key) if isinstance(key, str) else key: by for key, by in value.items()}
+        case "template_args", _:
+            return json.dumps(dict(value))
+        case "logprobs", True:
+            return {}
+        case "logprobs", _:
+            raise ValueError("it is True or False, and top_logprobs takes a number")
+        case _:
+            return _plain(value)
+
+
+def _inputs(inputs: Iterable[Input]) -> list[pb.Input]:
+    if isinstance(inputs, str):
+        raise invalid("inputs", "must be a list, even of one text")
+    with _blaming("inputs"):
+        return [_input(each) for each in inputs]
+
+
+def _input(value: Any) -> pb.Input:
+    match _plain(value):
+        case str(text):
+            return pb.Input(text=text)
+        case [str(first), str(second)]:
+            return pb.Input(pair=pb.TextPair(first=first, second=second))
+        case [*ids]:
+            return pb.Input(tokens=pb.Tokens(ids=ids))
+    raise ValueError(f"a {type(value).__name__} is no text, list of token ids or pair of texts")
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Protobuf's own complaints do not say which value was wrong."""
+    try:
+        yield
+    except RadixmeshError:
+        raise
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise invalid(name, f"is not valid: {str(error)[:200]}") from None

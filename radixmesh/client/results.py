@@ -1,0 +1,108 @@
+"""A request's output, put together from its responses."""
+
+from dataclasses import dataclass, field
+
+from radixmesh.client.errors import cut_off
+from radixmesh.v1 import inference_pb2 as pb
+
+_REASONS = {
+    number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items()
+}
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The next tokens of one choice. Where one chunk ends and the next begins means nothing."""
+
+    index: int
+    """Which of the n choices this is."""
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[pb.TokenLogprob] = field(default_factory=list)
+    hidden_states: list[list[float]] = field(default_factory=list)
+    finish_reason: str | None = None
+    """At the choice's end: "stop", "length", "cancelled", or one that a later server adds."""
+    matched: str | int | None = None
+    """The stop string or token."""
+
+
+@dataclass(slots=True)
+class Choice(Chunk):
+    """All chunks of one choice, joined."""
+
+
+@dataclass(slots=True)
+class Result:
+    """All that has come for one request. The properties are those of the first choice."""
+
+    request_id: str = ""
+    choices: list[Choice] = field(default_factory=lambda: [Choice(0)])
+    prompt_logprobs: list[pb.TokenLogprob] = field(default_factory=list)
+    """Of the prompt's last tokens, from `prompt_logprobs_start` on. The very first has none."""
+    seed: int = 0
+    fingerprint: str = ""
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    timings: pb.Timings = field(default_factory=pb.Timings)
+    started: bool = False
+    done: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def logprobs(self) -> list[pb.TokenLogprob]:
+        return self.choices[0].logprobs
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason
+
+
+def add_response(result: Result, response: pb.GenerateResponse) -> list[Chunk]:
+    """Bring `result` up to date, and return what is new."""
+    if response.HasField("started"):
+        started = response.started
+        result.started, result.request_id = True, response.request_id
+        result.seed, result.fingerprint = started.seed, started.fingerprint
+        result.usage.prompt = started.prompt_tokens
+    if response.HasField("prompt_logprobs"):
+        result.prompt_logprobs += response.prompt_logprobs.entries
+    chunks = [_add_chunk(result.choices, chunk) for chunk in response.chunks]
+    if response.HasField("usage"):
+        # Copies, since a part of a message keeps all of it alive.
+        result.usage.CopyFrom(response.usage)
+        result.timings.CopyFrom(response.timings)
+        result.done = True
+    return chunks
+
+
+def check_done(result: Result) -> None:
+    if not result.done:
+        raise cut_off("the stream ended before the request did")
+
+
+def _add_chunk(choices: list[Choice], message: pb.Chunk) -> Chunk:
+    while message.index >= len(choices):
+        choices.append(Choice(len(choices)))
+    choice = choices[message.index]
+    if message.token_offset != len(choice.token_ids):
+        raise cut_off(f"token {message.token_offset} came in place of {len(choice.token_ids)}")
+    text = "".join([delta.text for delta in message.deltas])
+    chunk = Chunk(message.index, text, list(message.token_ids), list(message.logprobs))
+    if message.HasField("hidden_states"):
+        values, width = message.hidden_states.values, message.hidden_states.columns or 1
+        chunk.hidden_states = [values[at : at + width] for at in range(0, len(values), width)]
+    if message.HasField("finish"):
+        kind = message.finish.WhichOneof("matched")
+        chunk.finish_reason = choice.finish_reason = _REASONS.get(message.finish.reason, "unknown")
+        chunk.matched = choice.matched = getattr(message.finish, kind) if kind else None
+    choice.text += text
+    choice.token_ids += chunk.token_ids
+    choice.logprobs += chunk.logprobs
+    choice.hidden_states += chunk.hidden_states
+    return chunk

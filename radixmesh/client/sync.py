@@ -1,0 +1,219 @@
+"""The blocking client. It uses no event loop, and threads may share it."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, Self, Unpack
+
+import grpc
+
+from radixmesh.client import errors, requests
+from radixmesh.client.batch import MAX_OPEN, Batch, Update
+from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
+from radixmesh.client.requests import Input, Options, Prompt, Request
+from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.v1 import inference_pb2 as pb
+from radixmesh.v1.inference_pb2_grpc import InferenceStub
+
+
+class Stream:
+    """One request's chunks. Closing or dropping it cancels the request."""
+
+    def __init__(self, chunks: Generator[Chunk, None, None], result: Result) -> None:
+        self._chunks = chunks
+        self.result = result
+        """All output so far."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client:
+    """Calls take turns among `addresses`, and pass over a gateway that is down.
+
+    `timeout` is each call's default, in seconds from its start to its end. `metadata` goes with
+    every call, and `credentials` turn on TLS.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        self._gateways = Gateways(addresses, timeout, metadata)
+        self._channels = {
+            address: grpc.secure_channel(address, credentials, channel_options(address))
+            if credentials
+            else grpc.insecure_channel(address, channel_options(address))
+            for address in self._gateways.addresses
+        }
+        self._stubs = {address: InferenceStub(each) for address, each in self._channels.items()}
+
+    def close(self) -> None:
+        """Cancels the requests that still run."""
+        for channel in self._channels.values():
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Result:
+        with self.stream(prompt, timeout=timeout, **options) as stream:
+            for _ in stream:
+                pass
+        return stream.result
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Stream:
+        """The request is sent when its first chunk is asked for."""
+        request, result = requests.generation(prompt, options), Result()
+        return Stream(self._chunks(request, result, timeout), result)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        timeout: float | None = None,
+        max_open: int = MAX_OPEN,
+        **options: Unpack[Options],
+    ) -> list[Result]:
+        """The results, in order. The first prompt to fail raises, and cancels the others."""
+        results = {}
+        updates = self.stream_batch(prompts, timeout=timeout, max_open=max_open, **options)
+        with closing(updates):
+            for update in updates:
+                update.check()
+                results[update.position] = update.result
+        return [results[position] for position in range(len(results))]
+
+    def stream_batch(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        timeout: float | None = None,
+        max_open: int = MAX_OPEN,
+        **options: Unpack[Options],
+    ) -> Generator[Update, None, None]:
+        """Updates as they come. A prompt that fails gets one with `error`, and the others go on."""
+        batch, route = Batch(prompts, options, max_open), self._gateways.route(timeout)
+        for address in route:
+            try:
+                yield from self._updates(batch, address, route)
+                return
+            except grpc.RpcError as error:
+                route.failed(error, batch.started)
+                batch.reopen()
+
+    def embed(
+        self,
+        inputs: Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> pb.EmbedResponse:
+        request = requests.embedding(inputs, dimensions, truncate)
+        response: pb.EmbedResponse = self._call("Embed", request, timeout)
+        return response
+
+    def classify(
+        self, inputs: Iterable[Input], *, truncate: bool = False, timeout: float | None = None
+    ) -> pb.ClassifyResponse:
+        """To rerank, classify pairs of a query and a document."""
+        request = requests.classification(inputs, truncate)
+        response: pb.ClassifyResponse = self._call("Classify", request, timeout)
+        return response
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        timeout: float | None = None,
+    ) -> list[int]:
+        chat = Options(template_args=template_args, continue_final_message=continue_final_message)
+        request = requests.tokenizing(prompt, add_special_tokens, chat)
+        return list(self._call("Tokenize", request, timeout).tokens.ids)
+
+    def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        request = requests.detokenizing(token_ids, keep_special_tokens)
+        return str(self._call("Detokenize", request, timeout).text)
+
+    def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        return list(self._call("ListModels", pb.ListModelsRequest(), timeout).models)
+
+    def get_model(self, name: str = "", *, timeout: float | None = None) -> pb.Model:
+        """Its capabilities, limits and default sampling."""
+        model: pb.Model = self._call("GetModel", pb.GetModelRequest(model=name), timeout)
+        return model
+
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        route = self._gateways.route(timeout)
+        for address in route:
+            try:
+                return getattr(self._stubs[address], method)(request, **route.arguments())
+            except grpc.RpcError as error:
+                route.failed(error)
+
+    def _chunks(
+        self, request: pb.GenerateRequest, result: Result, timeout: float | None
+    ) -> Generator[Chunk, None, None]:
+        route = self._gateways.route(timeout)
+        for address in route:
+            call: Any = self._stubs[address].Generate(request, **route.arguments())
+            try:
+                for response in call:
+                    yield from add_response(result, response)
+                return check_done(result)
+            except grpc.RpcError as error:
+                route.failed(error, result.started)
+            finally:
+                call.cancel()
+
+    def _updates(self, batch: Batch, address: str, route: Route) -> Generator[Update, None, None]:
+        outbox: SimpleQueue[Any] = SimpleQueue()
+        call: Any = self._stubs[address].GenerateBatch(iter(outbox.get, None), **route.arguments())
+        try:
+            while True:
+                for step in batch.advance():
+                    if isinstance(step, Update):
+                        yield step
+                    else:
+                        outbox.put(step)
+                if not batch.running:
+                    return
+                if (message := next(call, None)) is None:
+                    raise errors.cut_off("the stream ended before the batch did")
+                yield from batch.receive(message)
+        finally:
+            outbox.put(None)
+            call.cancel()

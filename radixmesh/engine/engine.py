@@ -1,0 +1,208 @@
+"""Each method calls the server's route of the same name, so their results cannot differ."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from radixmesh.client.errors import RadixmeshError
+from radixmesh.engine.background import Background
+from radixmesh.engine.process import ServerProcess
+from radixmesh.engine.prompts import Prompts
+from radixmesh.engine.routes import Body, Routes, allow_connections
+
+Texts = str | Sequence[str]
+Ids = Sequence[int] | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class ScoreResult:
+    scores: list[list[float]]
+    """For each item, a value for each label."""
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class FlushResult:
+    success: bool
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.success
+
+
+class Engine:
+    """Starts a mesh, and is ready when it returns. `flags` are those of `radixmesh serve`.
+
+    Any thread and any event loop may call it. The mesh ends with `shutdown`, with the last
+    reference to the Engine, or with this process, however that dies.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] | None = None, **flags: Any) -> None:
+        connections = allow_connections()
+        server = ServerProcess({"model_path": model_path, **flags})
+        self.url = server.url
+        """Where other processes reach this mesh by HTTP."""
+        self.grpc_address = server.grpc_address
+        self._routes = Routes(server, connections)
+        self._background = Background()
+        self._finalizer = weakref.finalize(self, _stop, self._background, self._routes, server)
+
+    def shutdown(self) -> None:
+        """Wait until every process is gone. Calls that still run raise RuntimeError."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self,
+        prompt: Texts | None = None,
+        sampling_params: Body | Sequence[Body] | None = None,
+        input_ids: Ids | None = None,
+        *,
+        stream: bool = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> Any:
+        """A dictionary of /generate, whose other `fields` it takes; for a batch or n > 1, a list.
+
+        With `stream`, an iterator of dictionaries that each hold all output so far.
+        """
+        prompts = _generation(prompt, sampling_params, input_ids, fields)
+        if stream:
+            return self._stream(prompts)
+        return self._with_bar("/generate", prompts, progress)
+
+    async def async_generate(
+        self,
+        prompt: Texts | None = None,
+        sampling_params: Body | Sequence[Body] | None = None,
+        input_ids: Ids | None = None,
+        *,
+        stream: bool = False,
+        **fields: Any,
+    ) -> Any:
+        prompts = _generation(prompt, sampling_params, input_ids, fields)
+        if stream:
+            return self._async_stream(prompts)
+        return await self._background.arun(self._answer("/generate", prompts))
+
+    def encode(self, prompt: Texts | None = None, *, progress: bool = True, **fields: Any) -> Any:
+        """A dictionary of /encode, with `embedding` and `meta_info`; for a batch, a list."""
+        return self._with_bar("/encode", Prompts({"text": prompt, **fields}), progress)
+
+    async def async_encode(self, prompt: Texts | None = None, **fields: Any) -> Any:
+        prompts = Prompts({"text": prompt, **fields})
+        return await self._background.arun(self._answer("/encode", prompts))
+
+    def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Body]:
+        """For each pair of a query and a document, its score as `embedding`."""
+        bodies = [{"query": query, "documents": [document]} for query, document in prompt]
+        calls = self._routes.call_each("/v1/rerank", bodies, len(bodies), lambda _: None)
+        return [
+            {"embedding": ranked["score"], "meta_info": ranked["meta_info"]}
+            for [ranked] in self._background.run(calls)
+        ]
+
+    def score(
+        self,
+        query: str | Sequence[int] | None = None,
+        items: Texts | Sequence[Sequence[int]] | None = None,
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> ScoreResult:
+        """How likely each label token is after the query and each item."""
+        job = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        return self._background.run(job)
+
+    async def async_score(
+        self,
+        query: str | Sequence[int] | None = None,
+        items: Texts | Sequence[Sequence[int]] | None = None,
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> ScoreResult:
+        job = self._score(query, items, label_token_ids, apply_softmax, item_first)
+        return await self._background.arun(job)
+
+    def flush_cache(self) -> FlushResult:
+        """Empty the prefix cache. It has no success while a request runs."""
+        try:
+            return FlushResult(True, self._background.run(self._routes.call("/flush_cache")))
+        except RadixmeshError as error:
+            if error.code != "busy":
+                raise
+            return FlushResult(False, str(error))
+
+    def get_server_info(self) -> Body:
+        return dict(self._background.run(self._routes.call("/server_info")))
+
+    def get_model_info(self) -> Body:
+        return dict(self._background.run(self._routes.call("/model_info")))
+
+    def _with_bar(self, path: str, prompts: Prompts, progress: bool) -> Any:
+        """The caller's thread draws, since a notebook files a thread's output under one cell."""
+        done = tokens = 0
+
+        def count(answer: Any) -> None:
+            nonlocal done, tokens
+            done += 1
+            tokens += sum(each["meta_info"].get("completion_tokens", 0) for each in _listed(answer))
+
+        def draw() -> None:
+            if tokens and (seconds := bar.format_dict["elapsed"]):
+                bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
+            bar.update(done - bar.n)
+
+        shown = progress and prompts.count > 1
+        with tqdm(total=prompts.count, unit="prompt", disable=not shown, miniters=0) as bar:
+            answer = self._background.run(self._answer(path, prompts, count), draw)
+            draw()
+        return answer
+
+    async def _answer(
+        self, path: str, prompts: Prompts, on_answer: Callable[[Any], None] = lambda _: None
+    ) -> Any:
+        if not prompts.is_batch:
+            return await self._routes.call(path, prompts.body)
+        answers = await self._routes.call_each(path, prompts, prompts.count, on_answer)
+        return [each for answer in answers for each in _listed(answer)]
+
+    def _stream(self, prompts: Prompts) -> Generator[Body, None, None]:
+        """A method, so that a stream keeps its Engine alive."""
+        body = prompts.body | {"stream": True}
+        yield from self._background.iterate(self._routes.events("/generate", body))
+
+    async def _async_stream(self, prompts: Prompts) -> AsyncGenerator[Body, None]:
+        body = prompts.body | {"stream": True}
+        async for event in self._background.aiterate(self._routes.events("/generate", body)):
+            yield event
+
+    async def _score(self, *values: object) -> ScoreResult:
+        names = "query", "items", "label_token_ids", "apply_softmax", "item_first"
+        answer = await self._routes.call("/v1/score", dict(zip(names, values, strict=True)))
+        return ScoreResult(answer["scores"], answer["usage"]["prompt_tokens"])
+
+
+def _generation(prompt: object, params: object, input_ids: object, fields: Body) -> Prompts:
+    return Prompts({"text": prompt, "sampling_params": params, "input_ids": input_ids, **fields})
+
+
+def _listed(answer: Any) -> list[Body]:
+    return answer if isinstance(answer, list) else [answer]
+
+
+def _stop(background: Background, routes: Routes, server: ServerProcess) -> None:
+    try:
+        background.stop(routes.aclose)
+    finally:
+        server.stop()
