@@ -5,7 +5,8 @@ An item is some rows of queries and a range of one slot's keys; a program does i
 - A wide item has a tile of rows: a piece of a prompt, or single rows that share a prefix.
 - A narrow item has one row. A long context is split into several.
 
-A row whose keys lie in several items gets a part from each, and its last narrow item merges them.
+A row whose keys lie in several items gets a part from each. Its first narrow item takes in the wide
+items' parts, and the one that ends last merges those of the narrow items.
 """
 
 import math
@@ -15,13 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
 ITEM_WORDS = 8
 """Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
 
-Narrow: row, slot, first key, end of keys, its part, the row's first part, the row's parts, and how
-many of those are narrow. Padding has zeros.
+Narrow: row, slot, first key, end of keys, its part, the row's first part, its first narrow part, and
+how many of those it has. Padding has zeros.
 """
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
 
@@ -38,11 +39,21 @@ class Work:
     wide: Tensor
     num_wide: Tensor
     parts: Tensor
-    """[parts, heads, head size] in float32: attention over a range of keys."""
+    """[parts, heads, head size]: attention over a range of keys."""
     weights: Tensor
-    """[parts, heads]: log2 of that range's softmax denominator."""
+    """[parts, heads] in float32: log2 of that range's softmax denominator."""
     arrivals: Tensor
     """[parts, KV heads] of zeros, in which a row's narrow items count themselves."""
+
+
+@triton.jit
+def _fold(state, scores, scale, values):
+    """One step of an online softmax."""
+    mixed, peak, total = state
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shares, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = tl.dot(shares.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return mixed, new_peak, total * fade + tl.sum(shares, 1)
 
 
 @triton.jit
@@ -59,8 +70,7 @@ def _attend(
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ):
-    """Online softmax over keys `first` to `end`, of which each row sees those below its limit."""
-    mixed, peak, total = state
+    """Attend to keys `first` to `end`, of which each row sees those below its limit."""
     keys, values, pages = source
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
     for start in range(first, end, BLOCK_N):
@@ -74,12 +84,8 @@ def _attend(
         scores = tl.dot(q, tl.load(keys + at, inside, other=0).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = tl.load(values + at, inside, other=0)
-        mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        peak, total = new_peak, total * fade + tl.sum(shares, 1)
-    return mixed, peak, total
+        state = _fold(state, scores, scale, tl.load(values + at, inside, other=0))
+    return state
 
 
 @triton.jit
@@ -90,32 +96,27 @@ def _no_keys_yet(q):
 
 @triton.jit
 def _merge(
-    out,
-    parts,
-    weights,
-    count,
+    state,
+    source,
+    first,
+    end,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_G: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
-    p = tl.arange(0, BLOCK_P)[:, None, None]
-    g = tl.minimum(tl.arange(0, BLOCK_G), GROUP - 1)[None, :, None]
-    d = tl.arange(0, BLOCK_D)[None, None, :]
-    mixed = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
-    total = tl.zeros((1, BLOCK_G, 1), tl.float32)
-    peak = total - float("inf")
-    for start in tl.range(0, count, BLOCK_P, num_stages=1):
-        at, inside = (start + p) * HEADS + g, start + p < count
+    """Attend to parts `first` to `end`: each is a value, and its weight is its head's score."""
+    parts, weights = source
+    g, d = tl.arange(0, state[0].shape[0])[:, None], tl.arange(0, state[0].shape[1])[None, :]
+    for start in tl.range(first * GROUP, end * GROUP, BLOCK_N, num_stages=1):
+        n = start + tl.arange(0, BLOCK_N)
+        at, inside = n // GROUP * HEADS + n % GROUP, n < end * GROUP
         logs = tl.load(weights + at, inside, other=float("-inf"), cache_modifier=".cg")
-        values = tl.load(parts + at * SIZE + d, inside & (d < SIZE), other=0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
-        shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        mixed = mixed * fade + tl.sum(values * shares, 0, keep_dims=True)
-        peak, total = new_peak, total * fade + tl.sum(shares, 0, keep_dims=True)
-    tl.store(out + g * SIZE + d, mixed / total, d < SIZE)
+        cells = parts + at[:, None] * SIZE + d
+        values = tl.load(cells, inside[:, None] & (d < SIZE), other=0, cache_modifier=".cg")
+        scores = tl.where(n[None, :] % GROUP == g % GROUP, logs[None, :], float("-inf"))
+        state = _fold(state, scores, 1.0, values)
+    return state
 
 
 @triton.jit
@@ -138,53 +139,47 @@ def _narrow(
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_G: tl.constexpr,
-    BLOCK_P: tl.constexpr,
 ):
     HEADS: tl.constexpr = KV_HEADS * GROUP
     item, head = items + tl.program_id(1) * _ITEM_WORDS, tl.program_id(0)
     row, slot, first, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     part, first_part = tl.load(item + 4), tl.load(item + 5)
-    num_parts, num_narrow = tl.load(item + 6), tl.load(item + 7)
+    first_narrow, num_narrow = tl.load(item + 6), tl.load(item + 7)
     await_inputs()
     if end == 0:
         return
-    g, d = tl.arange(0, max(BLOCK_G, 16)), tl.arange(0, BLOCK_D)[None, :]
+    g, d = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
     queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
     q = tl.load(queries + within, inside, other=0)
     keys = cache + head.to(tl.int64) * head_stride
     values = cache + (KV_HEADS + head).to(tl.int64) * head_stride
     source = keys, values, page_table + slot * table_stride
-    mixed, peak, total = _attend(
-        _no_keys_yet(q), q, source, first, end, end, scale, PAGE, SIZE, BLOCK_N, True
-    )
-    mixed /= total[:, None]
-    out += (row.to(tl.int64) * HEADS + head * GROUP) * SIZE
-    if num_parts == 1:
-        tl.store(out + within, mixed, inside)
-        return
-    at = part * HEADS + head * GROUP
-    tl.store(parts + at * SIZE + within, mixed, inside)
-    tl.store(weights + at + g, peak + tl.log2(total), g < GROUP)
-    tl.debug_barrier()
+    state = _attend(_no_keys_yet(q), q, source, first, end, end, scale, PAGE, SIZE, BLOCK_N, True)
+    parts, weights = parts + head * GROUP * SIZE, weights + head * GROUP
+    if part == first_narrow:
+        state = _merge(state, (parts, weights), first_part, part, HEADS, GROUP, SIZE, BLOCK_G)
     if num_narrow > 1:
+        mixed, peak, total = state
+        tl.store(parts + part * HEADS * SIZE + within, mixed / total[:, None], inside)
+        tl.store(weights + part * HEADS + g, peak + tl.log2(total), g < GROUP)
+        tl.debug_barrier()
         arrivals += first_part * KV_HEADS + head
         if tl.atomic_add(arrivals, 1, sem="acq_rel") < num_narrow - 1:
             return
         tl.store(arrivals, 0)
-    at = first_part * HEADS + head * GROUP
-    _merge(
-        out,
-        parts + at * SIZE,
-        weights + at,
-        num_parts,
-        HEADS,
-        GROUP,
-        SIZE,
-        BLOCK_P,
-        BLOCK_G,
-        BLOCK_D,
-    )
+        state = _merge(
+            _no_keys_yet(q),
+            (parts, weights),
+            first_narrow,
+            first_narrow + num_narrow,
+            HEADS,
+            GROUP,
+            SIZE,
+            max(BLOCK_N, BLOCK_G),
+        )
+    out += (row.to(tl.int64) * HEADS + head * GROUP) * SIZE
+    tl.store(out + within, state[0] / state[2][:, None], inside)
 
 
 @triton.jit
@@ -268,13 +263,17 @@ def _wide(
 KEY_BLOCK = 128
 """An item's first key is a multiple of this, or of the narrow kernel's block for a narrow item."""
 
-NARROW = {"block": 64, "num_warps": 4, "num_stages": 3}
-WIDE = {"block": 64, "num_warps": 8, "num_stages": 3, "per": 1, "tile": 128}
+NARROW = {"block": 64, "num_warps": 4, "num_stages": 2}
+
+
+def _small(cache: Tensor) -> bool:
+    """Whether a head leaves room in shared memory for the faster, larger blocks."""
+    return cache.shape[-1] * cache.itemsize <= 256
 
 
 def tile_rows(cache: Tensor) -> int:
     """Rows times query heads of one KV head, in a wide item."""
-    return WIDE["tile"] if cache.shape[-1] * cache.itemsize <= 256 else 32
+    return 128 if _small(cache) else 32
 
 
 def _shape(out: Tensor, cache: Tensor, work: Work) -> tuple[float | int, ...]:
@@ -287,13 +286,13 @@ def _shape(out: Tensor, cache: Tensor, work: Work) -> tuple[float | int, ...]:
 
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
-    small = cache.shape[-1] * cache.itemsize <= 256
-    _wide[(PROCESSORS * WIDE["per"],)](
+    block, warps, stages = (64, 8, 5 if HOPPER else 3) if _small(cache) else (32, 4, 2)
+    _wide[(PROCESSORS,)](
         *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
         *(work.first_parts, work.parts, work.weights, *_shape(out, cache, work)),
-        *(WIDE["block"] if small else 32, tile_rows(cache)),
-        num_warps=WIDE["num_warps"] if small else 4,
-        num_stages=WIDE["num_stages"] if small else 2,
+        *(block, tile_rows(cache)),
+        num_warps=warps,
+        num_stages=stages,
         **OVERLAP,
     )
 
@@ -301,15 +300,11 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
 def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
     """Runs after the wide items, whose parts it merges."""
     _, kv_heads, _, _, size = cache.shape
-    small = size * cache.itemsize <= 256
-    block_g = triton.next_power_of_2(out.shape[1] // size // kv_heads)
-    block_p = max(
-        min(1024 * NARROW["num_warps"] // (block_g * triton.next_power_of_2(size)), 16), 1
-    )
+    block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
-        *(*_shape(out, cache, work), NARROW["block"] if small else 32, block_g, block_p),
+        *(*_shape(out, cache, work), NARROW["block"] if _small(cache) else 32, block_g),
         num_warps=NARROW["num_warps"],
-        num_stages=NARROW["num_stages"] if small else 2,
+        num_stages=NARROW["num_stages"],
         **OVERLAP,
     )

@@ -7,6 +7,7 @@ run Gluon, so this kernel's tests need the GPU.
 
 import math
 
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,9 +30,8 @@ _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bi
 _ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEY_BLOCK, 16]))
 
-# Triton renames these between versions.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_KNOWN_GLUON = triton.__version__.startswith("3.6.")
+"""Gluon is experimental, and changes with each Triton. Under another, the Triton kernel runs."""
 
 
 @gluon.jit
@@ -53,7 +53,9 @@ def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.cons
     for down in gl.static_range(DOWN):
         for across in gl.static_range(ACROSS):
             box = cut.index((stage * ACROSS + across) * DOWN + down)
-            _copy_box(boxes, [cells[down], across * 64], full.index(stage), box)
+            tma.async_copy_global_to_shared(
+                boxes, [cells[down], across * 64], full.index(stage), box
+            )
 
 
 @gluon.jit
@@ -157,18 +159,15 @@ def _fetch(inputs, turn, half, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE
 def _store(outputs, q, tile, part, mixed, weight, HEADS: gl.constexpr, GROUP: gl.constexpr):
     out, first_parts, parts, weights = outputs
     SIZE: gl.constexpr = mixed.shape[1]
-    MIXED: gl.constexpr = mixed.type.layout
-    if part < 0:
-        q.store(mixed.to(q.dtype))
-        rows, heads, real = _rows_of(tile, _ROWWISE, GROUP)
-        d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
-        gl.store(out + (rows * HEADS + heads)[:, None] * SIZE + d, q.load(_ROWWISE), real[:, None])
-    else:
-        part_rows, part_heads, kept = _rows_of(tile, MIXED, GROUP)
-        at = ((gl.load(first_parts + part_rows) + part) * HEADS + part_heads)[:, None]
-        columns = gl.arange(0, SIZE, gl.SliceLayout(0, MIXED))[None, :]
-        gl.store(parts + at * SIZE + columns, mixed, kept[:, None])
-        gl.store(weights + at, _by_row(weight, mixed), kept[:, None])
+    q.store(mixed.to(q.dtype))
+    rows, heads, real = _rows_of(tile, _ROWWISE, GROUP)
+    if part >= 0:
+        out, rows = parts, gl.load(first_parts + rows).to(gl.int64) + part
+        own_rows, own_heads, kept = _rows_of(tile, _SCORES, GROUP)
+        at = (gl.load(first_parts + own_rows) + part) * HEADS + own_heads
+        gl.store(weights + at, weight, kept)
+    d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
+    gl.store(out + (rows * HEADS + heads)[:, None] * SIZE + d, q.load(_ROWWISE), real[:, None])
 
 
 @gluon.jit
@@ -187,7 +186,7 @@ def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl
         seen_by_all = gl.minimum(first_position + 1, end) // _BLOCK * _BLOCK
         q.store(loaded)
         fence_async_shared()
-        _barrier()
+        gl.thread_barrier()
 
         scores = warpgroup_mma_wait(0, [_score(q, keys, blocks)])
         _release(keys, blocks)
@@ -263,7 +262,7 @@ def _wide(
 
 def suits(cache: Tensor) -> bool:
     *_, page_size, size = cache.shape
-    return HOPPER and cache.itemsize == 2 and size in (64, 128) and page_size >= 16
+    return HOPPER and _KNOWN_GLUON and cache.itemsize == 2 and size in (64, 128) and page_size >= 16
 
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:

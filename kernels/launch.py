@@ -26,17 +26,3 @@ def await_inputs():
     if _OVERLAPS:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers, size):
-    """Start to bring `size` bytes from each pointer into the L2 cache. Both are multiples of 16."""
-    if _OVERLAPS:
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-            "=r,l,r",
-            [pointers.to(tl.int64), size],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs, prefetch
+from radixmesh.kernels.launch import HOPPER, INTERPRETED, OVERLAP, PROCESSORS, await_inputs
 from radixmesh.kernels.rowwise import gate_pairs
 
 
@@ -19,8 +19,6 @@ class Tiling(NamedTuple):
     stages: int
     parts: int = 1
     """The inputs are split into this many ranges, whose products someone else adds up."""
-    tma: bool = True
-    ahead: int = 0
 
 
 @triton.jit
@@ -38,67 +36,29 @@ def _finish(out, y, bias, m, first_n, M, N, GATED: tl.constexpr):
         tl.store(out + (tl.program_id(2) * M + m).to(tl.int64) * N + n, y, (m < M) & (n < N))
 
 
-@triton.jit(do_not_specialize=["M", "ahead"])
-def _matmul(
-    out,
-    x_tiles,
-    weight_tiles,
-    weight,
-    bias,
-    M,
-    N,
-    K,
-    part_size,
-    ahead,
-    GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["M"])
+def _matmul(out, x_tiles, weight_tiles, bias, M, N, K, part_size, GATED: tl.constexpr):
+    BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
+    BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
     first_m, first_n = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
     first_k = tl.program_id(2) * part_size
-    end_k = tl.minimum(first_k + part_size, K)
-    rows = weight + tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1).to(tl.int64) * K
-    if (
-        (first_m == 0)
-        & ((first_n * tl.num_programs(2)).to(tl.int64) * tl.minimum(ahead, part_size) < 1 << 23)
-        & (ahead > 0)
-        & (first_k < K)
-    ):
-        prefetch(rows + first_k, 2 * tl.minimum(end_k - first_k, ahead))
     await_inputs()
-    m = first_m + tl.arange(0, BLOCK_M)[:, None]
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(first_k, end_k, BLOCK_K):
-        if TMA:
-            y = tl.dot(x_tiles.load([first_m, k]), weight_tiles.load([first_n, k]).T, y)
-        else:
-            ks = k + tl.arange(0, BLOCK_K)
-            a = tl.load(x_tiles + m * K + ks[None, :], m < M, other=0)
-            y = tl.dot(a, tl.load(rows[None, :] + ks[:, None], eviction_policy="evict_first"), y)
-    _finish(out, y, bias, m, first_n, M, N, GATED)
+    for k in range(first_k, tl.minimum(first_k + part_size, K), x_tiles.block_shape[1]):
+        y = tl.dot(x_tiles.load([first_m, k]), weight_tiles.load([first_n, k]).T, y)
+    _finish(out, y, bias, first_m + tl.arange(0, BLOCK_M)[:, None], first_n, M, N, GATED)
 
 
 @triton.jit(do_not_specialize=["M"])
-def _tall_matmul(
-    out,
-    x_tiles,
-    weight_tiles,
-    bias,
-    M,
-    N,
-    K,
-    GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr,
-    FLATTEN: tl.constexpr,
-):
+def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATED: tl.constexpr):
+    """Each program does many tiles, and starts to read the next while it writes one."""
+    BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
+    BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
+    BLOCK_K: tl.constexpr = x_tiles.block_shape[1]
+    BAND: tl.constexpr = 16
     await_inputs()
     down, across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         # Tiles that run together lie in a band of rows, and so share their inputs in L2.
         top, inside = tile // (BAND * across) * BAND, tile % (BAND * across)
         height = tl.minimum(down - top, BAND)
@@ -110,32 +70,26 @@ def _tall_matmul(
         _finish(out, y, bias, first_m + tl.arange(0, BLOCK_M)[:, None], first_n, M, N, GATED)
 
 
-def tall_matmul(x, weight, bias, tiling, gated, band=16, flatten=True, per=1):
-    (m, k), n = x.shape, len(weight)
-    out = x.new_empty(m, n // 2 if gated else n)
-    tiles = triton.cdiv(m, tiling.m) * triton.cdiv(n, tiling.n)
-    _tall_matmul[(min(tiles, PROCESSORS * per),)](
-        out,
-        TensorDescriptor.from_tensor(x, [tiling.m, tiling.k]),
-        TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k]),
-        *(bias, m, n, k, gated, tiling.m, tiling.n, tiling.k, band, flatten),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        **OVERLAP,
-    )
-    return out
+TALL = Tiling(128, 256, 64, 8, 4)
+_SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 6)
 
 
 def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> Tiling | None:
-    """None where cuBLAS is faster."""
+    """None where cuBLAS is faster, as measured on Hopper."""
     n, k = weight.shape
-    if weight.itemsize != 2 or k % 128 or n % 16 or rows > 256 or PROCESSORS == 0:
+    if not (HOPPER or INTERPRETED) or weight.itemsize != 2 or k % 8 or n % 16:
         return None
-    if n > 65536:
+    if gated and rows >= 1024:
+        return TALL
+    if rows > 128 and rows * n * k > 2**31:  # Arithmetic takes the time, not starting or reading.
         return None
-    m = 16 if rows <= 16 else 64
-    parts = 4 if in_parts and k >= 1024 else 1
-    return Tiling(m, 64, 128, 4, 4, parts)
+    for tiling in _SMALLEST_FIRST:
+        if at_once := PROCESSORS // (triton.cdiv(rows, tiling.m) * triton.cdiv(n, tiling.n)):
+            parts = 1 << min(at_once, 4).bit_length() - 1 if in_parts else 1
+            return tiling._replace(m=16 if rows <= 16 else tiling.m, parts=parts)
+    if rows <= 64:
+        return Tiling(16, 128, 128, 4, 3) if rows <= 16 else _SMALLEST_FIRST[1]
+    return Tiling(128, 128, 64, 4, 3) if rows <= 128 else None
 
 
 def matmul(
@@ -143,15 +97,14 @@ def matmul(
 ) -> Tensor:
     """`out` is [rows, outputs], or [parts, rows, outputs] if the tiling has parts."""
     (m, k), n = x.shape, len(weight)
-    part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
-    _matmul[triton.cdiv(m, tiling.m), triton.cdiv(n, tiling.n), tiling.parts](
-        out,
-        TensorDescriptor.from_tensor(x, [tiling.m, tiling.k]) if tiling.tma else x,
-        TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k]) if tiling.tma else None,
-        *(weight, bias, m, n, k, part_size, tiling.ahead),
-        *(gated, tiling.m, tiling.n, tiling.k, tiling.tma),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        **OVERLAP,
-    )
+    x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k])
+    weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
+    arguments = out, x_tiles, weight_tiles, bias, m, n, k
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **OVERLAP}
+    if tiling == TALL:
+        _tall_matmul[(PROCESSORS,)](*arguments, gated, **options)
+    else:
+        part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
+        grid = triton.cdiv(m, tiling.m), triton.cdiv(n, tiling.n), tiling.parts
+        _matmul[grid](*arguments, part_size, gated, **options)
     return out

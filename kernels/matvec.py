@@ -49,10 +49,9 @@ def _matvec(
         tl.store(out + n, y, n < N)
 
 
-def _tiling(outputs: int, block_k: int) -> tuple[int, int]:
+def _tiling(block_k: int) -> tuple[int, int]:
     """Rows of the weight for each program, and its warps."""
-    block_n = min(max(16384 // block_k, 2), 8)
-    return block_n, min(max(block_n * block_k // 2048, 4), 16)
+    return min(max(8192 // block_k, 2), 16), min(max(block_k // 1024, 2), 16)
 
 
 def matvec(
@@ -67,7 +66,7 @@ def matvec(
 ) -> Tensor:
     n, k = weight.shape
     block_k = triton.next_power_of_2(k)
-    block_n, warps = _tiling(n, block_k)
+    block_n, warps = _tiling(block_k)
     _matvec[(triton.cdiv(n, block_n),)](
         *(out, x, weight, bias, *(norm or (None, 0.0))),
         *(n, k, gated, add, block_n, block_k),

@@ -1,6 +1,7 @@
 """From settings to an engine: choose the device, load the weights and size the KV pool."""
 
 import logging
+import math
 import os
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def load_engine(settings: Settings) -> Engine:
     if uses_kernels:
         from radixmesh.services.worker.backends.fused import FusedBackend
 
-        graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or 2048
+        graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or math.inf
         with phase("compile kernels and capture graphs"):
             backend = FusedBackend(model, pool, capacity, graph_rows)
     else:

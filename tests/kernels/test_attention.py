@@ -24,7 +24,8 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
     ],
 )
 @pytest.mark.parametrize("wide", [attention, attention_hopper], ids=["triton", "gluon"])
-def test_attention(device, half, close, wide, size, group, page_size, spans, exact):
+def test_attention(monkeypatch, device, half, close, wide, size, group, page_size, spans, exact):
+    monkeypatch.setattr(wide, "PROCESSORS", 3)  # So that each program does several items.
     dtype, heads = torch.float32 if exact else half, 2 * group
     step = step_of(spans, page_size)
     shape = 2, 2, step.page_table.max() + 1, page_size, size
@@ -43,7 +44,7 @@ def test_attention(device, half, close, wide, size, group, page_size, spans, exa
     work = attention.Work(
         *map(ints, (step.page_table, np.concatenate(positions), items.first_parts)),
         *map(ints, (items.narrow, items.wide, [len(items.wide)])),
-        parts=torch.full((parts, heads, size), torch.nan, device=device),
+        parts=torch.full((parts, heads, size), torch.nan, device=device, dtype=dtype),
         weights=torch.full((parts, heads), torch.nan, device=device),
         arrivals=ints(np.zeros((parts, 2))),
     )

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import linear
 
 from radixmesh.kernels import reference, rowwise
-from radixmesh.kernels.matmul import Tiling, matmul
+from radixmesh.kernels.matmul import TALL, Tiling, matmul
 from radixmesh.kernels.matvec import matvec
 
 
@@ -48,13 +48,16 @@ def test_matvec_adds_to_the_stream(rand, close):
     close(matvec(stream, x, weight, None, add=True), expected)
 
 
-@pytest.mark.parametrize(("rows", "tile"), [(3, 16), (100, 64)])
+@pytest.mark.parametrize(
+    ("rows", "tiling"),
+    [(3, Tiling(16, 64, 64, 4, 3)), (100, Tiling(64, 64, 64, 4, 3)), (2200, TALL)],
+)
 @pytest.mark.parametrize("gated", [False, True])
-def test_matmul(rand, close, rows, tile, gated):
-    x, weight, bias = rand(rows, 208), rand(176, 208), rand(176)
+def test_matmul(rand, close, rows, tiling, gated):
+    x, weight, bias = rand(rows, 208), rand(304, 208), rand(304)
     expected = linear(x.float(), weight.float(), bias.float())
     expected = reference.gate(expected) if gated else expected
-    out = matmul(rand(*expected.shape), x, weight, bias, Tiling(tile, 64, 64, 4, 3), gated)
+    out = matmul(rand(*expected.shape), x, weight, bias, tiling, gated)
     close(out, expected)
 
 

@@ -35,7 +35,7 @@ def test_mixed_steps_and_shared_prefixes(tmp_path, monkeypatch, half, family, ex
 def test_smollm2_goes_on_with_the_week(smollm2, monkeypatch):
     # The interpreter's time goes by the number of programs, so give each more rows.
     if not torch.cuda.is_available():
-        monkeypatch.setattr("radixmesh.kernels.matvec._tiling", lambda n, k: (2**19 // k, 4))
+        monkeypatch.setattr("radixmesh.kernels.matvec._tiling", lambda k: (2**19 // k, 4))
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     job = Job(tokenizer.encode("Monday, Tuesday, Wednesday,"), 3)
     run_jobs(load(smollm2, torch.float32), [job])

@@ -44,8 +44,8 @@ def test_each_row_sees_each_of_its_keys_once_within_the_bounds(seed):
     for own, end in zip(ranges, ends, strict=True):
         firsts, lasts = zip(*sorted(own), strict=True)
         assert (*firsts, end) == (0, *lasts)
-    for row, _, _, _, _, first_part, count, narrow in items.narrow:
-        assert sorted(parts[row]) == list(range(first_part, first_part + count))
+    for row, _, _, _, _, first_part, first_narrow, narrow in items.narrow:
+        assert sorted(parts[row]) == list(range(first_part, first_narrow + narrow))
         assert narrow == (items.narrow[:, 0] == row).sum()
     used = [part for own in parts for part in own]
     assert sorted(used) == list(range(len(used)))

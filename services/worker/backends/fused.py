@@ -2,7 +2,7 @@
 
 The host describes a step in one array of int32 and copies it to a fixed place on the device. Then
 the model's trunk runs, and after it the head, which samples. Steps are padded to a few sizes, and
-each size is a graph; a step too large for any launches kernel by kernel, as its work hides that.
+each size is a graph.
 """
 
 from bisect import bisect_left
@@ -61,15 +61,16 @@ class Layout(NamedTuple):
 
 
 def _buckets(most: int) -> list[int]:
-    """Padding costs little while the weights' reading takes the time, and an eighth after that."""
+    """Padding costs little while the weights' reading takes the time, and later up to an eighth."""
     sizes = [1, 2, 4, 8, 16]
     while sizes[-1] < most:
-        sizes.append(sizes[-1] + max(16, 1 << sizes[-1].bit_length() - 4))
+        eighth = 1 << sizes[-1].bit_length() - 4
+        sizes.append(sizes[-1] + max(16, min(eighth, 256), eighth // 4))
     return sizes[: bisect_left(sizes, most) + 1]
 
 
 class FusedBackend:
-    def __init__(self, model: Model, pool: Pool, capacity: Capacity, graph_rows: int) -> None:
+    def __init__(self, model: Model, pool: Pool, capacity: Capacity, graph_rows: float) -> None:
         cache, slots = pool.cache, capacity.num_slots
         _, _, kv_heads, _, page_size, head_size = cache.shape
         tile = attention.tile_rows(cache) * kv_heads // pool.num_heads
@@ -84,10 +85,9 @@ class FusedBackend:
             narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
             least_saving=_CASCADE_BYTES // (2 * kv_heads * head_size * cache.itemsize),
         )
-        most_rows = capacity.max_feed_tokens + slots
         self._span_buckets = _buckets(slots)
-        self._row_buckets = _buckets(min(most_rows, max(graph_rows, slots)))
-        spans, rows = self._span_buckets[-1], max(most_rows, self._row_buckets[-1])
+        self._row_buckets = _buckets(capacity.max_feed_tokens + slots)
+        spans, rows = self._span_buckets[-1], self._row_buckets[-1]
         words = Layout.of(Size(rows, spans, self._divider.most_narrow(spans), True)).wide
         parts = self._divider.most_parts(spans)
 
@@ -96,13 +96,13 @@ class FusedBackend:
         self._page_table = ints(slots, -(-len(pool.rope) // page_size))
         self._last_tokens = ints(slots + 1)  # Padding samples into the last one.
         self._tokens, self._arrivals = ints(spans), ints(parts, kv_heads)
-        self._parts = cache.new_empty(parts, pool.num_heads, head_size, dtype=torch.float32)
+        self._parts = cache.new_empty(parts, pool.num_heads, head_size)
         self._weights = cache.new_empty(parts, pool.num_heads, dtype=torch.float32)
         self._hidden = cache.new_zeros(spans, model.head.weight.shape[1])
         self._logits = cache.new_empty(spans, len(model.head.weight))
         self._graphs: dict[Size | int, torch.cuda.CUDAGraph] = {}
         if cache.is_cuda:
-            self._warm_up(most_rows, graph_rows)
+            self._warm_up(graph_rows)
 
     def run(self, step: Step) -> Sampled:
         if len(step.page_writes):
@@ -112,7 +112,7 @@ class FusedBackend:
             writes = writes.to(self._page_table.device, non_blocking=True)
             self._page_table.view(-1)[writes[0]] = writes[1]
         items = self._divider.divide(step)
-        size = self._size(len(step.tokens), len(step.slots), len(items.narrow), len(items.wide) > 0)
+        size = self._size(len(step.tokens), len(items.wide) > 0)
         self._upload(self._describe(step, items, size))
         spans = _round_up(len(step.slots), self._span_buckets)
         for key, launch in ((size, self._trunk), (spans, self._head)):
@@ -122,9 +122,7 @@ class FusedBackend:
                 launch(key)  # type: ignore[arg-type]
         return Sampled(self._logits, self._tokens, items.order.argsort())
 
-    def _size(self, rows: int, spans: int, narrow: int, wide: bool) -> Size:
-        if rows > self._row_buckets[-1]:
-            return Size(rows, _round_up(spans, self._span_buckets), narrow, wide)
+    def _size(self, rows: int, wide: bool) -> Size:
         rows = _round_up(rows, self._row_buckets)
         spans = min(rows, self._span_buckets[-1])
         return Size(rows, spans, self._divider.most_narrow(spans), wide)
@@ -195,11 +193,10 @@ class FusedBackend:
         draws = self._description[Layout.of(Size(1, 1, 0, False)).draws :]
         sampling.sample(self._tokens, self._last_tokens, logits, draws)
 
-    def _warm_up(self, most_rows: int, graph_rows: int) -> None:
+    def _warm_up(self, graph_rows: float) -> None:
         """Run every size on padding alone, so that no request waits for a kernel to compile."""
-        spans = self._span_buckets
-        sizes = [self._size(rows, spans[-1], 1, True) for rows in (*self._row_buckets, most_rows)]
-        sizes += [self._size(rows, rows, 1, False) for rows in spans]
+        sizes = [self._size(rows, True) for rows in self._row_buckets]
+        sizes += [self._size(rows, False) for rows in self._span_buckets]
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def prepare(key: Size | int, rows: int, launch: Callable[[], None]) -> None:
@@ -213,7 +210,7 @@ class FusedBackend:
 
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for size in sorted(set(sizes), reverse=True):
+            for size in sorted(sizes, reverse=True):
                 self._upload(self._blank(size, 0)[1])
                 prepare(size, size.rows, partial(self._trunk, size))
                 if not size.wide:

@@ -62,8 +62,7 @@ class FusedOps:
         if self.span_ends is not None:
             kernels = attention_hopper if attention_hopper.suits(cache) else paged
             kernels.attend_wide(mixed, qkv, cache, work)
-        if len(work.narrow):
-            paged.attend_narrow(mixed, qkv, cache, work)
+        paged.attend_narrow(mixed, qkv, cache, work)
         return mixed
 
     def last_rows(self, x: Tensor) -> Tensor:

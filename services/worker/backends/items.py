@@ -106,7 +106,8 @@ class Divider:
         parts = shared + splits
         first_parts = parts.cumsum(dtype=np.int32) - parts
         rows = np.arange(len(slots), dtype=np.int32)
-        columns = rows, slots, covered, ends, first_parts + shared, first_parts, parts, splits
+        own = first_parts + shared
+        columns = rows, slots, covered, ends, own, first_parts, own, splits
         items = np.array(columns).repeat(splits, axis=1)
         if items.shape[1] > len(slots):
             index = ragged_range(np.zeros(len(slots), np.int32), splits)
