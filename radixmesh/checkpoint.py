@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from radixmesh.errors import StartupError
 
@@ -34,7 +34,8 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["*.safetensors"] if weights else [])]
     # Some repositories hold the weights twice, once in a layout that is not transformers'.
-    unused = ["*/*", "consolidated*"]
+    # Numbered folders are the modules of sentence-transformers.
+    unused = ["[!0-9]*/*", "consolidated*"]
     try:
         return Path(
             snapshot_download(
@@ -60,13 +61,17 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@overload
+def read_json(path: Path) -> dict[str, Any]: ...
+@overload
+def read_json(path: Path, kind: type[list[Any]]) -> list[Any]: ...
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise StartupError(f"{path} must hold a JSON object")
+    if not isinstance(value, kind):
+        raise StartupError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
     return value

@@ -64,6 +64,7 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
         "auto", "dummy makes random weights from the config alone", *_MODEL_READERS
     )
+    is_embedding: bool = _flag(False, "serve a language model's embeddings, not its text", "worker")
     served_model_name: str | None = _flag(None, "the model's name in the APIs", "gateway")
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "take unset sampling values from generation_config.json, or not", "gateway"

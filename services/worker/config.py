@@ -1,4 +1,4 @@
-"""The figures of a decoder model, read from config.json without importing transformers."""
+"""The figures of a model, read from config.json without importing transformers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,16 @@ from typing import Any
 from radixmesh.checkpoint import read_json
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Sampling
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -38,12 +48,16 @@ class ModelConfig:
 
     @property
     def default_sampling(self) -> Sampling:
-        given = {key: value for key, value in self.generation.items() if value is not None}
-        return Sampling(
-            temperature=given.get("temperature", 1),
-            top_k=max(given.get("top_k", 0), 0),
-            top_p=given.get("top_p", 1),
-        )
+        sampling = Sampling(temperature=1, top_p=1, repetition_penalty=1)
+        for key, (least, most) in _SAMPLING_RANGES.items():
+            if (value := self.generation.get(key)) is None:
+                continue
+            if type(value) not in (int, float) or not least <= value <= most:
+                raise StartupError(
+                    f"generation_config.json: {key} must be from {least} to {most}, not {value!r}"
+                )
+            setattr(sampling, key, max(int(value), 0) if key == "top_k" else value)
+        return sampling
 
 
 def read_config(folder: Path) -> ModelConfig:

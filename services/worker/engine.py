@@ -3,15 +3,15 @@
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
-from radixmesh.mesh.v1.worker_pb2 import Plan, Result
-from radixmesh.services.worker.backends import Backend, Sampled
-from radixmesh.services.worker.slots import NO_LOGPROBS, Slots, Step
+from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Result
+from radixmesh.services.worker.backends import Trunk
+from radixmesh.services.worker.slots import Slots, Step
+from radixmesh.services.worker.transfers import Delivery
 
 
 class _Mark:
@@ -32,22 +32,31 @@ class _Mark:
         return self._time - earlier._time
 
 
+class Runner(Protocol):
+    """What a kind of model does with a step: generate, or pool."""
+
+    @property
+    def backend(self) -> Trunk: ...
+
+    def admit(self, admission: Admission) -> None: ...
+
+    def run(self, step: Step) -> list[Delivery]: ...
+
+
 @dataclass
 class _Flight:
-    """A launched step. Its tensors are on the host, and filled once `ended` is reached."""
+    """A launched step."""
 
     number: int
-    step: Step
-    rows: np.ndarray
-    tokens: Tensor
-    logprobs: list[Tensor]
+    deliveries: list[Delivery]
     began: _Mark
     ended: _Mark
 
 
 class Engine:
-    def __init__(self, backend: Backend, info: ModelInfo, capacity: Capacity) -> None:
-        self.info, self.capacity, self.backend = info, capacity, backend
+    def __init__(self, runner: Runner, info: ModelInfo, capacity: Capacity) -> None:
+        self.info, self.capacity, self.backend = info, capacity, runner.backend
+        self._runner = runner
         self._on_gpu = info.device == "cuda"
         self._slots = Slots(capacity, info.context_length)
         self._flights: deque[_Flight] = deque()
@@ -65,12 +74,10 @@ class Engine:
     def launch(self, plan: Plan) -> None:
         step = self._slots.apply(plan)
         began = _Mark(self._on_gpu)
-        sampled = self.backend.run(step)
-        tokens = sampled.tokens.to("cpu", non_blocking=True, copy=True)
-        logprobs = [part.to("cpu", non_blocking=True) for part in _logprobs(step, sampled)]
-        self._flights.append(
-            _Flight(plan.step, step, sampled.rows, tokens, logprobs, began, _Mark(self._on_gpu))
-        )
+        for admission in step.admissions:
+            self._runner.admit(admission)
+        deliveries = self._runner.run(step)
+        self._flights.append(_Flight(plan.step, deliveries, began, _Mark(self._on_gpu)))
 
     def collect(self) -> list[Result]:
         """The results of the steps that have ended. Never waits."""
@@ -80,30 +87,12 @@ class Engine:
         return results
 
     def _result(self, flight: _Flight) -> Result:
-        step = flight.step
         result = Result(
             step=flight.number,
-            counts=step.samples.astype("<i4").tobytes(),
-            tokens=flight.tokens.numpy()[flight.rows[step.samples]].tobytes(),
             busy_seconds=flight.ended.since(flight.began),
             idle_seconds=flight.began.since(self._last_end),
         )
         self._last_end = flight.ended
-        if flight.logprobs:
-            counts = step.top_logprobs[step.top_logprobs != NO_LOGPROBS]
-            parts = (part.tolist() for part in flight.logprobs)
-            for count, own, values, ids in zip(counts, *parts, strict=True):
-                result.logprobs.add(logprob=own, top_ids=ids[:count], top_logprobs=values[:count])
+        for deliver in flight.deliveries:
+            deliver(result)
         return result
-
-
-def _logprobs(step: Step, sampled: Sampled) -> list[Tensor]:
-    """For the spans that ask: the sample's logprob, the highest logprobs, and their tokens."""
-    most = int(step.top_logprobs.max())
-    if most == NO_LOGPROBS:
-        return []
-    rows = torch.from_numpy(sampled.rows[step.top_logprobs != NO_LOGPROBS])
-    rows = rows.to(sampled.logits.device, non_blocking=True)
-    logprobs = sampled.logits[rows].log_softmax(dim=1, dtype=torch.float32)
-    own = logprobs.gather(1, sampled.tokens[rows, None].long()).flatten()
-    return [own, *logprobs.topk(min(most, logprobs.shape[1]))]

@@ -1,22 +1,28 @@
-"""From settings to an engine: choose the device, load the weights and size the KV pool."""
+"""From settings to an engine: choose the device, load the weights and make the backend."""
 
 import logging
 import math
 import os
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
-import psutil
 import torch
+from torch.nn import functional
 
 from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
-from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
+from radixmesh.mesh.v1.common_pb2 import TASK_GENERATE, Capacity, ModelInfo
 from radixmesh.services.worker.backends import Backend, Pool
+from radixmesh.services.worker.backends.encoder import EncoderBackend
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.backends.plain_layers import fastest_dtype
+from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
 from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.engine import Engine
-from radixmesh.services.worker.models import family_of
+from radixmesh.services.worker.generation import Generator
+from radixmesh.services.worker.layers import Model
+from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
+from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
 from radixmesh.services.worker.rope import longest_context, rope_table
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
@@ -24,62 +30,127 @@ from radixmesh.startup import phase
 
 log = logging.getLogger(__name__)
 
-_GPU_MEMORY_FRACTION = 0.88
-_CPU_POOL_BYTES = 2 << 30
-
 
 @torch.inference_mode()
 def load_engine(settings: Settings) -> Engine:
-    dummy = settings.load_format == "dummy"
     # The config comes first, so that an unsupported model fails before its weights download.
-    config = read_config(locate(settings.model_path, settings.revision, weights=False))
-    family = family_of(config)
+    folder = locate(settings.model_path, settings.revision, weights=False)
+    config = read_config(folder)
+    family, purpose = family_of(config)
+    causal, pooling = family in DECODERS, None
+    if purpose == "classify":
+        pooling = read_classifier(folder, config, causal)
+    elif purpose == "embed" or settings.is_embedding:
+        pooling = read_embedder(folder, causal)
+    if pooling and not causal:
+        return _load_encoder(settings, config, family, pooling)
+    return _load_decoder(settings, config, family, pooling)
+
+
+def _load_decoder(
+    settings: Settings, config: ModelConfig, family: str, pooling: Pooling | None
+) -> Engine:
     device = _device(settings)
     uses_kernels = _uses_kernels(settings, device)
     dtype = _dtype(settings, config, device)
-    context_length = _context_length(settings, config)
-    rope = rope_table(config, context_length, device)
+    context = _context_length(settings, longest_context(config), pooling)
+    rope = rope_table(config, context, device)
     with phase("load weights"):
-        weights: Weights
-        if dummy:
-            weights = RandomWeights(settings.random_seed, device, dtype)
-        else:
-            folder: Path = locate(settings.model_path, settings.revision, weights=True)
-            weights = StoredWeights(folder, device, dtype)
-        model = family(config, weights)
+        weights = _weights(settings, device, dtype)
+        head = _decoder_head(config, weights, pooling) if pooling else None
+        # A model that pools never uses its output weights, and may have none.
+        model = DECODERS[family](replace(config, tied=True) if pooling else config, weights)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
-    capacity = _capacity(settings, config, context_length, device, kv_dtype)
+    capacity = decoder_capacity(settings, config, context, device, kv_dtype)
     pages = capacity.num_pages, capacity.page_size, config.head_size
     shape = config.num_layers, 2, config.num_kv_heads, *pages
     # The plain backend uses no cell that it has not written, so a page takes memory only once used.
     allocate = torch.zeros if uses_kernels else torch.empty
     pool = Pool(allocate(shape, device=device, dtype=kv_dtype), rope, config.num_heads)
-    info = ModelInfo(
-        path=settings.model_path,
-        architecture=config.architecture,
-        weights_id=weights.identity,
-        dtype=str(dtype).removeprefix("torch."),
-        device=device.type,
-        vocab_size=config.vocab_size,
-        context_length=context_length,
-        end_token_ids=config.end_token_ids,
-        default_sampling=config.default_sampling,
-    )
+    info = _describe(settings, config, pooling, weights, context)
     log.info(
         "%s in %s on %s, with KV for %d tokens (%.2f GiB)",
         *(info.architecture, info.dtype, info.device),
         *(capacity.num_pages * capacity.page_size, pool.cache.nbytes / 2**30),
     )
-    backend: Backend
-    if uses_kernels:
-        from radixmesh.services.worker.backends.fused import FusedBackend
+    backend = _backend(settings, uses_kernels, model, pool, capacity)
+    if head:
+        return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
+    return Engine(Generator(backend, capacity.num_slots, config.vocab_size, device), info, capacity)
 
-        graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or math.inf
-        with phase("compile kernels and capture graphs"):
-            backend = FusedBackend(model, pool, capacity, graph_rows)
-    else:
-        backend = PlainBackend(model, pool, capacity.num_slots)
-    return Engine(backend, info, capacity)
+
+def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:
+    if not pooling.labels:
+        return pooling.embed
+    score = weights.take("score.weight", len(pooling.labels), config.hidden_size)
+    return partial(functional.linear, weight=score.float())
+
+
+def _backend(
+    settings: Settings, uses_kernels: bool, model: Model, pool: Pool, capacity: Capacity
+) -> Backend:
+    if not uses_kernels:
+        return PlainBackend(model, pool, capacity.num_slots)
+    from radixmesh.services.worker.backends.fused import FusedBackend
+
+    graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or math.inf
+    with phase("compile kernels and capture graphs"):
+        return FusedBackend(model, pool, capacity, graph_rows)
+
+
+def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling: Pooling) -> Engine:
+    for flag, given in {
+        "--attention-backend triton": settings.attention_backend == "triton",
+        "--cuda-graph-max-bs": settings.cuda_graph_max_bs,
+        "--max-total-tokens": settings.max_total_tokens,
+        "--mem-fraction-static": settings.mem_fraction_static,
+        "--page-size": settings.page_size,
+    }.items():
+        if given:
+            raise StartupError(f"{flag}: an encoder runs in plain torch, and keeps no KV")
+    device = _device(settings)
+    automatic = "float16" if device.type == "cuda" else "float32"
+    dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
+    with phase("load weights"):
+        weights = _weights(settings, device, dtype)
+        model = ENCODERS[family](config, weights, len(pooling.labels))
+    context = _context_length(settings, len(model.positions), pooling)
+    capacity = encoder_capacity(settings, context, device)
+    info = _describe(settings, config, pooling, weights, context)
+    log.info("%s in %s on %s", info.architecture, info.dtype, info.device)
+    backend = EncoderBackend(model.forward, pooling.mode, device)
+    head = model.classify if pooling.labels else pooling.embed
+    return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
+
+
+def _weights(settings: Settings, device: torch.device, dtype: torch.dtype) -> Weights:
+    if settings.load_format == "dummy":
+        return RandomWeights(settings.random_seed, device, dtype)
+    return StoredWeights(
+        locate(settings.model_path, settings.revision, weights=True), device, dtype
+    )
+
+
+def _describe(
+    settings: Settings, config: ModelConfig, pooling: Pooling | None, weights: Weights, context: int
+) -> ModelInfo:
+    info = ModelInfo(
+        path=settings.model_path,
+        architecture=config.architecture,
+        model_type=str(config.raw.get("model_type", "")),
+        task=TASK_GENERATE,
+        weights_id=weights.identity,
+        dtype=str(weights.dtype).removeprefix("torch."),
+        device=weights.device.type,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        context_length=context,
+        end_token_ids=config.end_token_ids,
+        default_sampling=config.default_sampling,
+    )
+    if pooling:
+        pooling.describe(info)
+    return info
 
 
 def _device(settings: Settings) -> torch.device:
@@ -111,50 +182,10 @@ def _dtype(settings: Settings, config: ModelConfig, device: torch.device) -> tor
     return dtype
 
 
-def _context_length(settings: Settings, config: ModelConfig) -> int:
-    longest = longest_context(config)
+def _context_length(settings: Settings, longest: int, pooling: Pooling | None) -> int:
     if (settings.context_length or 0) > longest:
         raise StartupError(
             f"--context-length {settings.context_length} is more than the model's {longest}"
         )
-    return settings.context_length or longest
-
-
-def _capacity(
-    settings: Settings, config: ModelConfig, context: int, device: torch.device, dtype: torch.dtype
-) -> Capacity:
-    on_gpu = device.type == "cuda"
-    page_size = settings.page_size or (64 if on_gpu else 16)
-    slots = settings.max_running_requests or (512 if on_gpu else 64)
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize
-    fraction = settings.mem_fraction_static
-    if on_gpu:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        ours = torch.cuda.memory_reserved()
-        # Other programs' memory is not ours to divide.
-        budget = (fraction or _GPU_MEMORY_FRACTION) * min(free + ours, total) - ours
-    else:
-        memory = psutil.virtual_memory()
-        budget = memory.available / 2
-        if fraction:
-            budget = min(
-                fraction * memory.total - psutil.Process().memory_info().rss, memory.available
-            )
-        elif not settings.max_total_tokens:
-            budget = min(budget, _CPU_POOL_BYTES, slots * (context + page_size) * token_bytes)
-    room = max(int(budget // token_bytes), 0)
-    tokens = settings.max_total_tokens or room
-    if tokens > room or room < page_size:
-        raise StartupError(
-            f"there is memory for the KV of {room} tokens, not {max(tokens, page_size)}: "
-            "raise --mem-fraction-static, lower --max-total-tokens or take a smaller model"
-        )
-    if tokens < page_size:
-        raise StartupError(f"--max-total-tokens {tokens} is less than one page of {page_size}")
-    return Capacity(
-        page_size=page_size,
-        num_pages=tokens // page_size,
-        num_slots=slots,
-        max_feed_tokens=settings.chunked_prefill_size or (8192 if on_gpu else 512),
-    )
+    tuned = pooling.context_length if pooling else None
+    return settings.context_length or min(tuned or longest, longest)

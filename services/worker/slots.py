@@ -1,5 +1,6 @@
 """The host's view of the running sequences, which turns each plan into a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,7 @@ from radixmesh.arrays import ADVANCE, Ints, unpack
 from radixmesh.kernels.draws import DRAW, noise_keys
 from radixmesh.links import LinkError
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.mesh.v1.worker_pb2 import Plan
-
-NO_LOGPROBS = -1
+from radixmesh.mesh.v1.worker_pb2 import Admission, Embeddings, Plan
 
 
 @dataclass
@@ -25,10 +24,11 @@ class Step:
     tokens: Ints
     """One for each row. ~slot stands for that slot's last sample, which only the device knows."""
     draws: NDArray[np.void]
-    top_logprobs: Ints
     page_writes: Ints
     """[writes, (slot, index, page)], which `page_table` already holds."""
     page_table: Ints
+    admissions: Sequence[Admission] = ()
+    embeddings: Sequence[Embeddings] = ()
 
 
 class Slots:
@@ -39,7 +39,6 @@ class Slots:
         self._lengths = np.zeros(capacity.num_slots, np.int32)
         self._seeds = np.zeros(capacity.num_slots, np.uint64)
         self._draws = np.zeros(capacity.num_slots, DRAW)
-        self._top_logprobs = np.zeros(capacity.num_slots, np.int32)
 
     def apply(self, plan: Plan) -> Step:
         for admission in plan.admissions:
@@ -47,8 +46,6 @@ class Slots:
             top_k = min(sampling.top_k or 2**31 - 1, 2**31 - 1)
             self._draws[slot] = (0, sampling.temperature, sampling.top_p, top_k, slot)
             self._seeds[slot] = sampling.seed
-            wanted = sampling.HasField("top_logprobs")
-            self._top_logprobs[slot] = sampling.top_logprobs if wanted else NO_LOGPROBS
         writes = unpack(plan.page_writes).reshape(-1, 3)
         if len(writes):
             if writes.min() < 0 or writes[:, 2].max() >= self._capacity.num_pages:
@@ -69,10 +66,8 @@ class Slots:
             tokens[(~advancing).repeat(counts)] = known
         draws = self._draws[slots]
         draws["key"] = noise_keys(self._seeds[slots], ends)
-        top_logprobs = np.where(logits, self._top_logprobs[slots], NO_LOGPROBS)
-        return Step(
-            slots, starts, counts, logits > 0, tokens, draws, top_logprobs, writes, self.page_table
-        )
+        arrays = slots, starts, counts, logits > 0, tokens, draws, writes, self.page_table
+        return Step(*arrays, plan.admissions, plan.embeddings)
 
 
 def ragged_range(starts: Ints, counts: Ints) -> Ints:

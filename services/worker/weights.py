@@ -1,6 +1,7 @@
 """Where a model's tensors come from: safetensors files, or a seeded generator."""
 
 import hashlib
+import re
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +18,8 @@ from radixmesh.errors import StartupError
 class Weights(Protocol):
     identity: str
     """Differs between checkpoints."""
+    device: torch.device
+    dtype: torch.dtype
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor, on the model's device and in its dtype."""
@@ -30,15 +33,15 @@ class RandomWeights:
 
     def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
         self.identity = f"dummy-{seed}"
-        self._seed, self._device, self._dtype = seed, device, dtype
+        self._seed, self.device, self.dtype = seed, device, dtype
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name.endswith("norm.weight"):
-            return torch.ones(shape, device=self._device, dtype=self._dtype)
-        generator = torch.Generator(self._device)
+        if name.lower().endswith("norm.weight"):
+            return torch.ones(shape, device=self.device, dtype=self.dtype)
+        generator = torch.Generator(self.device)
         generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        values = torch.empty(shape, device=self._device).normal_(0, 0.02, generator=generator)
-        return values.to(self._dtype)
+        values = torch.empty(shape, device=self.device).normal_(0, 0.02, generator=generator)
+        return values.to(self.dtype)
 
     def finish(self, *spare: str) -> None:
         pass
@@ -46,7 +49,7 @@ class RandomWeights:
 
 class StoredWeights:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+        self.device, self.dtype = device, dtype
         self._files: dict[str, Any] = {}
         digest = hashlib.sha256()
         for path in _shards(folder):
@@ -62,15 +65,17 @@ class StoredWeights:
         )
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
+        # A model that was saved without a head has no prefix to its names.
+        stored = name if name in self._files else re.sub(r"^(model|bert|roberta)\.", "", name)
+        if stored not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor: Tensor = self._files.pop(name).get_tensor(name)
+        tensor: Tensor = self._files.pop(stored).get_tensor(stored)
         if tensor.shape != shape:
             raise StartupError(
                 f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
         self._progress.update()
-        return tensor.to(self._device, self._dtype, copy=True)
+        return tensor.to(self.device, self.dtype, copy=True)
 
     def finish(self, *spare: str) -> None:
         self._progress.close()

@@ -25,14 +25,23 @@ _TINY = {
 }
 
 
-def tiny_model(family="llama", **config):
+def tiny_model(family="llama", kind=transformers.AutoModelForCausalLM, **config):
     """Every weight matters in it: norms are not 1, biases are not 0, and attention is sharp."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **(_TINY | config))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = kind.from_config(config).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
-        parameter.normal_(1 if "norm" in name else 0, 0.15)
+        parameter.normal_(1 if "norm" in name.lower() else 0, 0.15)
     return model
+
+
+def tiny_encoder(family="bert", labels=0, **config):
+    """With labels, a classifier."""
+    config |= {"vocab_size": 304, "max_position_embeddings": 64}
+    if not labels:
+        return tiny_model(family, transformers.AutoModel, **config)
+    kind = transformers.AutoModelForSequenceClassification
+    return tiny_model(family, kind, num_labels=labels, **config)
 
 
 def tiny_checkpoint(folder, family="llama", **config):

@@ -13,4 +13,4 @@ def step_of(spans, page_size, seed=0):
     table = table.reshape(-1, width)
     table = np.where(np.arange(width) < shared[:, None] // page_size, table[-1], table[:-1])
     slots = np.arange(len(spans), dtype=np.int32)
-    return Step(slots, starts, counts, None, np.zeros(counts.sum()), None, None, None, table)
+    return Step(slots, starts, counts, None, np.zeros(counts.sum()), None, None, table)

@@ -1,11 +1,13 @@
 """A backend runs steps: with Triton kernels and CUDA graphs, or in plain torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from radixmesh.arrays import Ints
+from radixmesh.services.worker.layers import Ops
 from radixmesh.services.worker.slots import Step
 
 
@@ -20,16 +22,52 @@ class Pool:
 
 
 @dataclass
-class Sampled:
-    """Valid on the device's stream until the next step. Row `rows[i]` belongs to span i."""
+class States:
+    """Final hidden states. Row `rows[i]` is that of span i's last token.
 
-    logits: Tensor
-    tokens: Tensor
+    These and `Sampled`, which has the same rows, are valid on the device until the next step.
+    """
+
+    hidden: Tensor
     rows: Ints
 
 
-class Backend(Protocol):
-    asynchronous: bool
-    """Whether `run` returns before the device has done the work."""
+@dataclass
+class Scores:
+    """What tokens are drawn from in place of the logits."""
 
-    def run(self, step: Step) -> Sampled: ...
+    values: Tensor
+    kept: Tensor | None = None
+    """For each row, the probability that min-p has left. top_p is a share of the whole."""
+
+
+@dataclass
+class Sampled:
+    logits: Tensor
+    """As the model gave them."""
+    tokens: Tensor
+
+
+Wrap = Callable[[Ops, Ints], Ops]
+"""From a step's operations, and each span's place among its rows, to those that the model uses."""
+
+Edit = Callable[[Tensor], Scores]
+"""Leaves the logits as they are."""
+
+
+class Trunk(Protocol):
+    asynchronous: bool
+    """Whether its methods return before the device has done the work."""
+
+    def forward(self, step: Step) -> States: ...
+
+
+class Backend(Trunk, Protocol):
+    """With a `Wrap` or an `Edit`, that half of the step runs in no CUDA graph."""
+
+    def forward(self, step: Step, wrap: Wrap | None = None) -> States: ...
+
+    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+        """Draw from the states of the last `forward`. Each slot keeps its token to advance from."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...

@@ -18,17 +18,19 @@ from radixmesh.arrays import Ints
 from radixmesh.errors import StartupError
 from radixmesh.kernels import attention, sampling
 from radixmesh.kernels.attention import ITEM_WORDS
-from radixmesh.kernels.draws import DRAW_WORDS
+from radixmesh.kernels.draws import DRAW, DRAW_WORDS
 from radixmesh.kernels.launch import PROCESSORS
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.services.worker.backends import Pool, Sampled
+from radixmesh.services.worker.backends import Edit, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.items import Divider, Items
-from radixmesh.services.worker.layers import Model
+from radixmesh.services.worker.layers import Model, Ops
 from radixmesh.services.worker.slots import Step, ragged_range
 
 _CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
+
+_TOP_P_WORD = DRAW.fields["top_p"][1] // 4  # type: ignore[index]
 
 
 class Size(NamedTuple):
@@ -104,7 +106,7 @@ class FusedBackend:
         if cache.is_cuda:
             self._warm_up(graph_rows)
 
-    def run(self, step: Step) -> Sampled:
+    def forward(self, step: Step, wrap: Wrap | None = None) -> States:
         if len(step.page_writes):
             slots, indices, _ = step.page_writes.T
             at = slots * step.page_table.shape[1] + indices
@@ -114,13 +116,24 @@ class FusedBackend:
         items = self._divider.divide(step)
         size = self._size(len(step.tokens), len(items.wide) > 0)
         self._upload(self._describe(step, items, size))
+        if wrap:
+            self._trunk(size, lambda ops: wrap(ops, items.order.argsort()))
+        elif graph := self._graphs.get(size):
+            graph.replay()
+        else:
+            self._trunk(size)
+        return States(self._hidden, items.order.argsort())
+
+    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
         spans = _round_up(len(step.slots), self._span_buckets)
-        for key, launch in ((size, self._trunk), (spans, self._head)):
-            if graph := self._graphs.get(key):
-                graph.replay()
-            else:
-                launch(key)  # type: ignore[arg-type]
-        return Sampled(self._logits, self._tokens, items.order.argsort())
+        if not edit and (graph := self._graphs.get(spans)):
+            graph.replay()
+        else:
+            self._head(spans, edit)
+        return Sampled(self._logits, self._tokens)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
 
     def _size(self, rows: int, wide: bool) -> Size:
         rows = _round_up(rows, self._row_buckets)
@@ -169,7 +182,7 @@ class FusedBackend:
     def _upload(self, words: Ints) -> None:
         self._description[: len(words)].copy_(self._staged(words), non_blocking=True)
 
-    def _trunk(self, size: Size) -> None:
+    def _trunk(self, size: Size, wrap: Callable[[Ops], Ops] = lambda ops: ops) -> None:
         at, words = Layout.of(size), self._description
         work = attention.Work(
             self._page_table,
@@ -184,14 +197,16 @@ class FusedBackend:
         )
         tokens, cells = words[at.tokens :][: size.rows], words[at.cells :]
         span_ends = words[at.span_ends :][: size.spans] if size.wide else None
-        self._model.forward(
-            FusedOps(self._pool, self._last_tokens, tokens, cells, span_ends, work, self._hidden)
-        )
+        ops = FusedOps(self._pool, self._last_tokens, tokens, cells, span_ends, work, self._hidden)
+        self._model.forward(wrap(ops))
 
-    def _head(self, spans: int) -> None:
+    def _head(self, spans: int, edit: Edit | None = None) -> None:
         logits = apply(self._logits[:spans], self._hidden[:spans], self._model.head)
         draws = self._description[Layout.of(Size(1, 1, 0, False)).draws :]
-        sampling.sample(self._tokens, self._last_tokens, logits, draws)
+        scores = edit(logits) if edit else Scores(logits)
+        if scores.kept is not None:
+            draws.view(torch.float32)[_TOP_P_WORD::DRAW_WORDS][:spans].div_(scores.kept)
+        sampling.sample(self._tokens, self._last_tokens, scores.values, draws)
 
     def _warm_up(self, graph_rows: float) -> None:
         """Run every size on padding alone, so that no request waits for a kernel to compile."""
@@ -215,6 +230,7 @@ class FusedBackend:
                 prepare(size, size.rows, partial(self._trunk, size))
                 if not size.wide:
                     prepare(size.spans, size.rows, partial(self._head, size.spans))
+            self._head(1, lambda logits: Scores(logits.float()))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels import reference
-from radixmesh.services.worker.backends import Pool, Sampled
+from radixmesh.services.worker.backends import Edit, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.plain_attention import PagedAttention, on_device
 from radixmesh.services.worker.backends.plain_layers import apply, normalize, prepare
-from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Residual
+from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
 from radixmesh.services.worker.slots import Step
 
 
@@ -22,16 +22,27 @@ class PlainBackend:
         self._model, self._pool = model, pool
         self._last_tokens = np.zeros(num_slots, np.int32)
 
-    def run(self, step: Step) -> Sampled:
+    def forward(self, step: Step, wrap: Wrap | None = None) -> States:
         tokens = step.tokens.copy()
         tokens[tokens < 0] = self._last_tokens[~tokens[tokens < 0]]
+        rows = np.arange(len(step.slots), dtype=np.int32)
         # Else torch searches each packed weight for overrides, which takes as long as a product.
         with torch._C.DisableTorchFunction():
-            hidden = self._model.forward(PlainOps(step, tokens, self._pool))
-        logits = apply(hidden, self._model.head)
-        sampled = reference.sample(logits, step.draws)
-        self._last_tokens[step.slots] = sampled.cpu().numpy()
-        return Sampled(logits, sampled, np.arange(len(step.slots), dtype=np.int32))
+            ops: Ops = PlainOps(step, tokens, self._pool)
+            return States(self._model.forward(wrap(ops, rows) if wrap else ops), rows)
+
+    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+        logits = self.logits(states.hidden)
+        scores, draws = edit(logits) if edit else Scores(logits), step.draws
+        if scores.kept is not None:
+            draws = draws.copy()
+            draws["top_p"] /= scores.kept.cpu().numpy()
+        tokens = reference.sample(scores.values, draws)
+        self._last_tokens[step.slots] = tokens.cpu().numpy()
+        return Sampled(logits, tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return apply(hidden, self._model.head)
 
 
 class PlainOps:

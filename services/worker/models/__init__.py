@@ -1,28 +1,45 @@
 """The model families, by the architecture that config.json names."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import llama
+from radixmesh.services.worker.models import bert, llama
 from radixmesh.services.worker.weights import Weights
 
-Family = Callable[[ModelConfig, Weights], Model]
+DECODERS: dict[str, Callable[[ModelConfig, Weights], Model]] = {
+    "Llama": llama.llama,
+    "Qwen2": llama.qwen2,
+    "Qwen3": llama.qwen3,
+}
+ENCODERS: dict[str, Callable[[ModelConfig, Weights, int], bert.Encoder]] = {
+    "Bert": bert.bert,
+    "Roberta": bert.roberta,
+    "XLMRoberta": bert.roberta,
+}
+"""An encoder is also told how many labels its classifier has, or 0."""
 
-_FAMILIES: dict[str, Family] = {
-    "LlamaForCausalLM": llama.llama,
-    "Qwen2ForCausalLM": llama.qwen2,
-    "Qwen3ForCausalLM": llama.qwen3,
+Purpose = Literal["generate", "embed", "classify"]
+
+_POOLED: dict[str, Purpose] = {"Model": "embed", "ForSequenceClassification": "classify"}
+_ARCHITECTURES: dict[str, tuple[str, Purpose]] = {
+    **{f"{family}ForCausalLM": (family, "generate") for family in DECODERS},
+    **{
+        family + ending: (family, purpose)
+        for family in (*DECODERS, *ENCODERS)
+        for ending, purpose in _POOLED.items()
+    },
 }
 
 
-def family_of(config: ModelConfig) -> Family:
-    if config.architecture not in _FAMILIES:
+def family_of(config: ModelConfig) -> tuple[str, Purpose]:
+    if config.architecture not in _ARCHITECTURES:
         raise StartupError(
             f"architecture {config.architecture} is not supported; "
-            f"these are: {', '.join(_FAMILIES)}"
+            f"these are: {', '.join(_ARCHITECTURES)}"
         )
     if "quantization_config" in config.raw:
         raise StartupError("quantized checkpoints are not supported")
-    return _FAMILIES[config.architecture]
+    return _ARCHITECTURES[config.architecture]

@@ -59,6 +59,8 @@ class Decoder:
             raise StartupError(f"hidden_act {activation!r} is not supported")
         if config.raw.get("use_sliding_window"):
             raise StartupError("use_sliding_window is not supported")
+        if config.raw.get("is_causal") is False:
+            raise StartupError("is_causal false is not supported")
         shape = config.vocab_size, config.hidden_size
         self.embedding = weights.take("model.embed_tokens.weight", *shape)
         self.blocks = [Block(index, config, variant, weights) for index in range(config.num_layers)]

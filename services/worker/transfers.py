@@ -1,0 +1,25 @@
+"""Copies between host and device for which the host never waits, and what is built on them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixmesh.mesh.v1.worker_pb2 import Result
+
+Delivery = Callable[[Result], None]
+"""Adds to a step's result. It is called once the step has ended, so it may read downloads."""
+
+
+def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """torch keeps pinned memory from reuse until the copy out of it has run."""
+    staged = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    staged.numpy()[...] = values
+    return staged.to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which is filled by the time that the step ends."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
