@@ -21,8 +21,8 @@ from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 ITEM_WORDS = 8
 """Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
 
-Narrow: row, slot, first key, end of keys, its part, the row's first part, its first narrow part, and
-how many of those it has. Padding has zeros.
+Narrow: row, slot, first key, end of keys, its part, the row's first part, its first narrow part,
+and how many of those it has. Padding has zeros.
 """
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
 

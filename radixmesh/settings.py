@@ -108,7 +108,7 @@ class Settings:
     )
     cuda_graph_max_bs: int | None = _flag(
         None,
-        "most tokens of a step that runs as a CUDA graph (default: 2048)",
+        "most tokens of a step that runs as a CUDA graph (default: no limit)",
         "worker",
         aliases=("--cuda-graph-max-bs-decode",),
     )
