@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -79,19 +78,31 @@ def _pack(linear: Linear, packer: Packer) -> _Packed:
     return _Packed(weight.to("meta"), None, linear.gated, product=packer(weight, bias))
 
 
+@dataclass
+class _ScaledNorm(Norm):
+    """The norm as x * gains / hypot(|x|, floor), which takes half the calls of torch's own."""
+
+    gains: Tensor
+    floor: Tensor
+
+
+def _scale(norm: Norm) -> _ScaledNorm:
+    weight, size = norm.weight.float(), len(norm.weight)
+    return _ScaledNorm(weight, norm.eps, weight * size**0.5, torch.tensor(norm.eps * size).sqrt())
+
+
 def prepare(part: object) -> None:
     """Make a model fit for the CPU in place, layer by layer, so that memory never holds two."""
-    if isinstance(part, Norm):
-        part.weight = part.weight.float()
-    elif isinstance(part, list):
+    if isinstance(part, list):
         for each in part:
             prepare(each)
-    elif not isinstance(part, Tensor):
-        for name, value in getattr(part, "__dict__", {}).items():
-            if isinstance(value, Linear):
-                setattr(part, name, _pack(value, _packer(value.weight.dtype)))
-            else:
-                prepare(value)
+    for name, value in getattr(part, "__dict__", {}).items():
+        if isinstance(value, Linear):
+            setattr(part, name, _pack(value, _packer(value.weight.dtype)))
+        elif isinstance(value, Norm):
+            setattr(part, name, _scale(value))
+        else:
+            prepare(value)
 
 
 def apply(x: Tensor, linear: Linear) -> Tensor:
@@ -106,8 +117,6 @@ def apply(x: Tensor, linear: Linear) -> Tensor:
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    if not x.is_cpu or x.numel() > 32768:
+    if not isinstance(norm, _ScaledNorm):
         return reference.rms_norm(x, norm.weight, norm.eps)
-    rows = x.numpy()
-    scales = (np.vecdot(rows, rows) / rows.shape[-1] + norm.eps) ** -0.5
-    return torch.from_numpy(rows * scales[..., None] * norm.weight.numpy())
+    return x.mul(norm.gains).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(norm.floor))
