@@ -6,12 +6,13 @@ import resource
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp import ClientResponse
 from grpc import StatusCode
 
 from radixmesh.client import errors
@@ -57,22 +58,10 @@ class Routes:
 
     async def call(self, path: str, body: Body | None = None) -> Any:
         """POST `body`, or GET without one. It must be safe to send twice."""
-        data, give_up_at = _encode(body), None
-        while True:
-            self._sent += 1
-            number, others = self._sent, self._open
-            try:
-                return await self._call_once(path, data)
-            except RadixmeshError as error:
-                alone = not others and number == self._sent
-                if error.status is StatusCode.RESOURCE_EXHAUSTED and not alone:
-                    await self._wait_for_room()
-                    continue
-                give_up_at = give_up_at or time.monotonic() + _OUTAGE_SECONDS
-                passing = error.status is StatusCode.UNAVAILABLE and self._server.running
-                if not passing or time.monotonic() > give_up_at:
-                    raise
-                await asyncio.sleep(0.25)
+        async with self._accepted(path, body) as response:
+            answer = await response.read()
+        is_json = response.content_type == "application/json"
+        return msgspec.json.decode(answer) if is_json else answer.decode()
 
     async def call_each(
         self, path: str, bodies: Iterable[Body], count: int, on_answer: Callable[[Any], None]
@@ -101,7 +90,7 @@ class Routes:
         return answers
 
     async def events(self, path: str, body: Body) -> AsyncGenerator[Body, None]:
-        async with self._request(path, _encode(body)) as response:
+        async with self._accepted(path, body) as response:
             rest = b""
             async for data in response.content.iter_any():
                 *lines, rest = (rest + data).split(b"\n")
@@ -124,46 +113,54 @@ class Routes:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def _call_once(self, path: str, data: bytes | None) -> Any:
-        self._open += 1
-        took_room = True
-        try:
-            async with self._request(path, data) as response:
-                answer = await response.read()
-                is_json = response.content_type == "application/json"
-                return msgspec.json.decode(answer) if is_json else answer.decode()
-        except RadixmeshError as error:
-            took_room = error.status is not StatusCode.RESOURCE_EXHAUSTED
-            raise
-        finally:
-            self._open -= 1
-            if took_room and self._refused:
-                self._refused.popleft().set_result(None)
+    @asynccontextmanager
+    async def _accepted(self, path: str, body: Body | None) -> AsyncIterator[ClientResponse]:
+        data, give_up_at = _encode(body), None
+        async with AsyncExitStack() as stack:
+            while True:
+                self._sent += 1
+                number, others = self._sent, self._open
+                try:
+                    response = await stack.enter_async_context(self._request(path, data))
+                    break
+                except RadixmeshError as error:
+                    alone = not others and number == self._sent
+                    if error.status is StatusCode.RESOURCE_EXHAUSTED and not alone:
+                        await self._wait_for_room()
+                        continue
+                    give_up_at = give_up_at or time.monotonic() + _OUTAGE_SECONDS
+                    passing = error.status is StatusCode.UNAVAILABLE and self._server.running
+                    if not passing or time.monotonic() > give_up_at:
+                        raise
+                    await asyncio.sleep(0.25)
+            yield response
 
     async def _wait_for_room(self) -> None:
         """Our own calls have filled the queue, so each that ends lets a refused one try again."""
         if self._open:
             self._refused.append(turn := asyncio.get_running_loop().create_future())
             try:
-                await asyncio.wait([turn], timeout=10)  # The caller before may have gone.
+                await asyncio.wait([turn], timeout=10)  # Whoever was let in may have given up.
             finally:
                 if not turn.done():
                     self._refused.remove(turn)
 
     @asynccontextmanager
-    async def _request(
-        self, path: str, data: bytes | None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, path: str, data: bytes | None) -> AsyncIterator[ClientResponse]:
+        self._open += 1
+        method, status = "POST" if data else "GET", None
         try:
-            async with self._session.request(
-                "POST" if data else "GET", path, data=data
-            ) as response:
+            async with self._session.request(method, path, data=data) as response:
                 if response.status != 200:
                     status = _STATUSES.get(response.status, StatusCode.INTERNAL)
                     raise _failure(status, msgspec.json.decode(await response.read())["error"])
                 yield response
         except aiohttp.ClientError as error:
             raise errors.failure(StatusCode.UNAVAILABLE, f"the server is gone: {error}") from None
+        finally:
+            self._open -= 1
+            if self._refused and (status is not StatusCode.RESOURCE_EXHAUSTED or not self._open):
+                self._refused.popleft().set_result(None)
 
 
 def _failure(status: StatusCode, error: Body) -> RadixmeshError:
