@@ -536,7 +536,9 @@ class Sampling(_message.Message):
     presence_penalty: _builtins.float
     """Taken off a token's logit once it is in the output. From -2 to 2."""
     repetition_penalty: _builtins.float
-    """Divides the positive logit of a repeated token, and multiplies a negative one. 1 is none."""
+    """For tokens in the prompt or the output: divides a positive logit, and multiplies a negative
+    one. Above 0 and at most 2; 1 is no penalty.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """By token id, what to add to its logit. From -100 to 100."""
@@ -622,7 +624,9 @@ class Stopping(_message.Message):
 
     @_builtins.property
     def patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Like `strings`, as regular expressions without backreferences or lookaround."""
+        """Like `strings`, as regular expressions in Python's syntax, without backreferences or
+        lookaround. They are tried after each token, so `$` is the end of the text so far.
+        """
 
     def __init__(
         self,
@@ -778,22 +782,28 @@ class OutputOptions(_message.Message):
     SKIP_TEXT_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    PROMPT_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     skip_text: _builtins.bool
     """Send token ids only."""
     keep_special_tokens: _builtins.bool
     """Spell out special tokens, such as the end of a turn, in the text."""
     hidden_states: _builtins.bool
     """Send the last layer's state from which each output token was drawn."""
+    prompt_hidden_states: _builtins.bool
+    """Send the states of the prompt's positions, too. This needs `hidden_states`, and no part of the
+    prompt then comes from the prefix cache.
+    """
     def __init__(
         self,
         *,
         skip_text: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
         hidden_states: _builtins.bool = ...,
+        prompt_hidden_states: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "keep_special_tokens", b"keep_special_tokens", "prompt_hidden_states", b"prompt_hidden_states", "skip_text", b"skip_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -832,6 +842,7 @@ class GenerateResponse(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     @_builtins.property
     def started(self) -> Global___Started:
@@ -851,7 +862,11 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> Global___PromptLogprobs:
-        """All of these come no later than the first chunk of choice 0."""
+        """These two come in consecutive parts, all no later than the first chunk of choice 0."""
+
+    @_builtins.property
+    def prompt_hidden_states(self) -> Global___Matrix:
+        """One row for each position of the prompt, but for the last if a token was drawn from it."""
 
     def __init__(
         self,
@@ -863,10 +878,11 @@ class GenerateResponse(_message.Message):
         timings: Global___Timings | None = ...,
         error: Global___Error | None = ...,
         prompt_logprobs: Global___PromptLogprobs | None = ...,
+        prompt_hidden_states: Global___Matrix | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "prompt_hidden_states", b"prompt_hidden_states", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "error", b"error", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "started", b"started", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "error", b"error", "prompt_hidden_states", b"prompt_hidden_states", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "started", b"started", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1091,7 +1107,7 @@ class Finish(_message.Message):
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     string: _builtins.str
-    """The stop string, or the text that a pattern matched."""
+    """The stop string or pattern."""
     token_id: _builtins.int
     def __init__(
         self,
@@ -1148,17 +1164,21 @@ class Timings(_message.Message):
 
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     first_token_seconds: _builtins.float
     total_seconds: _builtins.float
+    preemptions: _builtins.int
+    """How often a choice had to make room for others, and was computed again."""
     def __init__(
         self,
         *,
         first_token_seconds: _builtins.float = ...,
         total_seconds: _builtins.float = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_seconds", b"first_token_seconds", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_seconds", b"first_token_seconds", "preemptions", b"preemptions", "total_seconds", b"total_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1263,7 +1283,9 @@ class EmbedRequest(_message.Message):
     truncate: _builtins.bool
     """Cut a text that is longer than the context, instead of refusing the request."""
     dimensions: _builtins.int
-    """Keep this many leading values, scaled to length 1. Only models trained for it stay accurate."""
+    """Keep this many leading values, scaled to length 1 if the model's vectors are. Only models
+    trained for it stay accurate.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     def __init__(
@@ -1404,7 +1426,9 @@ class Classification(_message.Message):
 
     @_builtins.property
     def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The softmax of the scores, or the sigmoid of a single one."""
+        """The softmax of the scores. For a single label, or labels that do not exclude each other, the
+        sigmoid of each.
+        """
 
     def __init__(
         self,
