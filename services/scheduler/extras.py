@@ -1,4 +1,4 @@
-"""What only some sequences have: rules that read their tokens, readouts and input embeddings."""
+"""What only some sequences have: rules for their draws, readouts and input embeddings."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def needs_extras(order: pb.Sequence) -> bool:
         or order.HasField("prompt_logprobs_start")
         or order.HasField("hidden_states_start")
         or order.prompt_embeddings
+        or sampling.min_p
+        or sampling.logit_bias
         or sampling.frequency_penalty
         or sampling.presence_penalty
         or sampling.repetition_penalty not in (0, 1)

@@ -29,21 +29,25 @@ class Generator:
         self._rules = [rule(num_slots, vocabulary, device) for rule in RULES]
         # Each rule applies to a slot's draws below this position.
         self._until = np.zeros((num_slots, len(RULES)), np.int32)
-        self._ruled = np.zeros(num_slots, np.bool_)
+        self._has_extras = np.zeros(num_slots, np.bool_)
 
     def admit(self, admission: Admission) -> None:
-        slot = admission.slot
-        self._scorer.admit(admission)
-        self._scored[slot] = admission.sampling.HasField("top_logprobs")
-        self._reader.admit(admission)
-        self._until[slot] = until = [rule.admit(admission) for rule in self._rules]
-        self._ruled[slot] = any(until)
+        slot, has_extras = admission.slot, admission.HasField("extras")
+        self._scored[slot] = scored = admission.sampling.HasField("top_logprobs")
+        if scored or has_extras:
+            self._scorer.admit(admission)
+        # Admitting a sequence with none clears what the slot's last one had.
+        if has_extras or self._has_extras[slot]:
+            self._has_extras[slot] = has_extras
+            self._reader.admit(admission)
+            self._until[slot] = [rule.admit(admission) for rule in self._rules]
 
     def run(self, step: Step) -> list[Delivery]:
-        reads = self._reader.find(step)
+        has_extras = np.count_nonzero(self._has_extras.take(step.slots))
+        reads = self._reader.find(step) if has_extras else None
         tap = Tap(step) if step.embeddings or (reads and reads.needs_all_rows) else None
         states = self.backend.forward(step, tap.wrap if tap else None)
-        sampled = self._sample(step, states)
+        sampled = (self._sample_by_rules if has_extras else self.backend.sample)(step, states)
         tokens = download(sampled.tokens)
 
         def deliver_tokens(result: Result) -> None:
@@ -51,7 +55,7 @@ class Generator:
             result.tokens = tokens.numpy()[states.rows[step.samples]].tobytes()
 
         deliveries: list[Delivery] = [deliver_tokens]
-        if (scored := self._scored[step.slots] & step.samples).any():
+        if np.count_nonzero(scored := self._scored.take(step.slots) & step.samples):
             rows = upload(states.rows[scored], sampled.logits.device)
             entries = self._scorer.score(
                 sampled.logits[rows], sampled.tokens[rows], step.slots[scored]
@@ -66,9 +70,7 @@ class Generator:
             deliveries += self._reader.read(step, reads, tap.states if tap else states)
         return deliveries
 
-    def _sample(self, step: Step, states: States) -> Sampled:
-        if not self._ruled[step.slots].any():
-            return self.backend.sample(step, states)
+    def _sample_by_rules(self, step: Step, states: States) -> Sampled:
         positions = step.starts + step.counts
         applies = (positions < self._until[step.slots].T) & step.samples
         due = [

@@ -1,5 +1,6 @@
 """Models that give one vector for a prompt: embedders, rerankers and classifiers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,9 +76,11 @@ def read_embedder(folder: Path, causal: bool) -> Pooling:
     if mode not in supported:
         raise StartupError(f"pooling by {mode!r} is not supported here; use {', '.join(supported)}")
     longest = _optional(folder / "sentence_bert_config.json").get("max_seq_length")
-    if longest is not None and (type(longest) is not int or longest < 1):
-        raise StartupError(f"max_seq_length must be a positive integer, not {longest!r}")
-    return Pooling(mode, normalized="Normalize" in kinds, context_length=longest)
+    if longest is None:  # Its later versions keep the length with the tokenizer.
+        longest = _optional(folder / "tokenizer_config.json").get("model_max_length")
+    if longest is not None and (type(longest) not in (int, float) or not 1 <= longest < math.inf):
+        raise StartupError(f"max_seq_length must be a positive number, not {longest!r}")
+    return Pooling(mode, normalized="Normalize" in kinds, context_length=longest and int(longest))
 
 
 def read_classifier(folder: Path, config: ModelConfig, causal: bool) -> Pooling:

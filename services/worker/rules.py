@@ -113,7 +113,7 @@ class Repetition(_Penalty):
     def _penalize(
         self, scores: Tensor, at: Tensor, columns: Tensor, lengths: Tensor, strengths: Tensor
     ) -> None:
-        old, penalty = scores[at], torch.where(lengths > 0, strengths[0], 1.0)
+        old, penalty = scores[at], strengths[0].masked_fill(lengths == 0, 1)
         scores[at] = torch.where(old > 0, old / penalty, old * penalty)
 
 

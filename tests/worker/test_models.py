@@ -4,6 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from radixmesh.errors import StartupError
+from radixmesh.mesh.v1.common_pb2 import Sampling
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
@@ -93,6 +94,36 @@ def test_end_tokens_come_from_both_files(tmp_path):
     edit_config(tmp_path, "generation_config.json", eos_token_id=[7, 9], temperature=0.5)
     info = load(tmp_path).info
     assert (info.end_token_ids, info.default_sampling.temperature) == ([2, 7, 9], 0.5)
+
+
+def test_sampling_defaults_come_from_the_model(tmp_path):
+    save(tmp_path)
+    assert load(tmp_path).info.default_sampling == Sampling(
+        temperature=1, top_p=1, repetition_penalty=1
+    )
+    given = {"temperature": 0, "top_p": 0.8, "top_k": 20, "min_p": 0.05}
+    given |= {"repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": -1}
+    edit_config(tmp_path, "generation_config.json", **given)
+    assert load(tmp_path).info.default_sampling == Sampling(**given)
+
+
+@pytest.mark.parametrize("changes", [{"top_p": "0.9"}, {"min_p": 2}, {"temperature": float("nan")}])
+def test_a_default_that_no_request_could_use_is_refused(tmp_path, changes):
+    save(tmp_path)
+    edit_config(tmp_path, "generation_config.json", **changes)
+    with pytest.raises(StartupError, match=f"generation_config.json: {next(iter(changes))}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_are_read_as_windows_saves_them(tmp_path, encoding):
+    model = tiny_model(vocab_size=300)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    paths = list(tmp_path.glob("*.json"))
+    for path in paths:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert len(paths) == 3
+    assert error_of(model, tmp_path) < 1e-4
 
 
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):

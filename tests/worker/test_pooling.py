@@ -49,8 +49,12 @@ def write_modules(folder, pooling, *more):
     (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling), "utf-8-sig")
 
 
-def test_minilm_equals_sentence_transformers():
-    replica, reference = start(EMBEDDER, dtype="auto"), SentenceTransformer(EMBEDDER, device="cpu")
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_minilm_equals_sentence_transformers(tmp_path, saved_again):
+    reference = SentenceTransformer(EMBEDDER, device="cpu")
+    if saved_again:
+        reference.save(str(tmp_path), create_model_card=False)
+    replica = start(tmp_path if saved_again else EMBEDDER, dtype="auto")
     got = pooled(replica, *(order(reference.tokenizer.encode(text)) for text in TEXTS))
     expected = reference.encode(TEXTS, convert_to_tensor=True)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)

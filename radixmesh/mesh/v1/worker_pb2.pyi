@@ -162,7 +162,7 @@ class Admission(_message.Message):
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
     def extras(self) -> Global___Extras:
-        """Unset for a sequence that needs none of it."""
+        """Unset only if the sequence has no readout, penalty, bias, min_p or min_tokens."""
 
     def __init__(
         self,

@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from radixmesh.arrays import Ints
 from radixmesh.services.worker.backends import States
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.transfers import upload
+
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape."""
 
 
 class _Bundle:
@@ -73,4 +77,5 @@ class EncoderBackend:
 
     def forward(self, step: Step) -> States:
         prompts = Prompts(step, self._device)
-        return States(prompts.pool(self._model(prompts), self._mode), prompts.places)
+        with sdpa_kernel(_ATTENTION):
+            return States(prompts.pool(self._model(prompts), self._mode), prompts.places)
