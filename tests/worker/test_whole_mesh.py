@@ -9,10 +9,10 @@ import transformers
 from tests.support.mesh import Mesh
 
 STORIES = [
-    "The lighthouse keeper kept a list of every ship that passed the cape, and on quiet evenings he "
-    "read it aloud to the cat. One night in March, a ship passed that was not on any list, and",
-    "To bake a simple loaf you need flour, water, salt and yeast. Mix them in a wide bowl, cover it "
-    "with a cloth, and leave it in a warm place until the dough has doubled. After that,",
+    "The lighthouse keeper kept a list of every ship that passed the cape, and on quiet evenings "
+    "he read it aloud to the cat. One night in March, a ship passed that was not on any list, and",
+    "To bake a simple loaf you need flour, water, salt and yeast. Mix them in a wide bowl, cover "
+    "it with a cloth, and leave it in a warm place until the dough has doubled. After that,",
 ]
 
 
@@ -26,13 +26,13 @@ def test_smollm2_matches_transformers_under_sharing_chunking_and_preemption(smol
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     rng = random.Random(0)
     prompts = [
-        tokenizer.encode(STORIES[index % 2])[: rng.randint(17, 44)] + [rng.randrange(300, 3000)]
+        [*tokenizer.encode(STORIES[index % 2])[: rng.randint(17, 44)], rng.randrange(300, 3000)]
         for index in range(20)
     ]
     sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
     options = {"sampling_params": sampling, "return_logprob": True, "top_logprobs_num": 3}
-    flags = "--device cpu --dtype float32 --chunked-prefill-size 13 --page-size 4".split()
-    with Mesh(smollm2, *flags, "--max-total-tokens", 300) as mesh, ThreadPoolExecutor(20) as threads:
+    flags = ["--device=cpu", "--dtype=float32", "--chunked-prefill-size=13", "--page-size=4"]
+    with Mesh(smollm2, *flags, "--max-total-tokens=300") as mesh, ThreadPoolExecutor(20) as threads:
         bodies = [{"input_ids": prompt, **options} for prompt in prompts]
         answers = list(threads.map(post, [f"{mesh.url}/generate"] * 20, bodies))
         with urlopen(f"{mesh.url}/server_info") as response:
