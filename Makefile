@@ -26,7 +26,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
-	$(BIN)/python protos/generate.py --check
+	$(BIN)/python protos/generate.py --check  # Also runs `buf breaking`.
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .

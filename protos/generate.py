@@ -1,6 +1,11 @@
-"""Generate the Python messages and stubs from the protos; with --check, only compare."""
+"""Generate the Python messages and stubs from the protos; with --check, only compare.
+
+public.binpb is the public API as it was last generated. `buf breaking` holds the protos to it, and
+it moves on only if they pass, so every field is safe from the commit that adds it.
+"""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from importlib.resources import files
@@ -10,17 +15,18 @@ from grpc_tools import protoc
 
 PROTOS = Path(__file__).resolve().parent
 ROOT = PROTOS.parent
+SCRIPTS = Path(sys.executable).parent
+BASELINE = PROTOS / "public.binpb"
 
 
 def generate(out: Path) -> dict[Path, str]:
-    scripts = Path(sys.executable).parent
     sources = sorted(PROTOS.rglob("*.proto"))
     services = [source for source in sources if "\nservice " in source.read_text()]
     for outputs, inputs in (("python", "mypy"), sources), (("grpc_python", "mypy_grpc"), services):
         arguments = [
             f"-I{PROTOS}",
             f"-I{files('grpc_tools') / '_proto'}",
-            f"--plugin=protoc-gen-{outputs[1]}={scripts / f'protoc-gen-{outputs[1]}'}",
+            f"--plugin=protoc-gen-{outputs[1]}={SCRIPTS / f'protoc-gen-{outputs[1]}'}",
             f"--{outputs[0]}_out={out}",
             f"--{outputs[1]}_out=quiet:{out}",
         ]
@@ -29,10 +35,23 @@ def generate(out: Path) -> dict[Path, str]:
     return {path.relative_to(out): path.read_text() for path in out.rglob("*_pb2*")}
 
 
+def hold_public_api(check: bool) -> None:
+    buf = SCRIPTS / "buf"
+    if BASELINE.exists() and subprocess.call([buf, "breaking", PROTOS, "--against", BASELINE]):
+        sys.exit("this would break clients of the public API")
+    public = ["--path", str(PROTOS / "radixmesh/v1"), "--exclude-source-info"]
+    image = subprocess.check_output([buf, "build", PROTOS, *public, "--output", "-"])
+    if not check:
+        BASELINE.write_bytes(image)
+    elif not BASELINE.exists() or BASELINE.read_bytes() != image:
+        sys.exit(f"out of date, run `make protos`: {BASELINE.name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
+    hold_public_api(check)
     with tempfile.TemporaryDirectory() as out:
         wanted = generate(Path(out))
     present = {p.relative_to(ROOT): p.read_text() for p in ROOT.glob("radixmesh/**/*_pb2*.py")}
