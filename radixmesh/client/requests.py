@@ -72,6 +72,7 @@ class Options(TypedDict, total=False):
     skip_text: bool | None
     keep_special_tokens: bool | None
     hidden_states: bool | None
+    prompt_hidden_states: bool | None
 
     template_args: Mapping[str, Any] | None
     continue_final_message: bool | None

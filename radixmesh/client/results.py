@@ -39,6 +39,7 @@ class Result:
     choices: list[Choice] = field(default_factory=lambda: [Choice(0)])
     prompt_logprobs: list[pb.TokenLogprob] = field(default_factory=list)
     """Of the prompt's last tokens, from `prompt_logprobs_start` on. The very first has none."""
+    prompt_hidden_states: list[list[float]] = field(default_factory=list)
     seed: int = 0
     fingerprint: str = ""
     usage: pb.Usage = field(default_factory=pb.Usage)
@@ -72,6 +73,8 @@ def add_response(result: Result, response: pb.GenerateResponse) -> list[Chunk]:
         result.usage.prompt = started.prompt_tokens
     if response.HasField("prompt_logprobs"):
         result.prompt_logprobs += response.prompt_logprobs.entries
+    if response.HasField("prompt_hidden_states"):
+        result.prompt_hidden_states += _rows(response.prompt_hidden_states)
     chunks = [_add_chunk(result.choices, chunk) for chunk in response.chunks]
     if response.HasField("usage"):
         # Copies, since a part of a message keeps all of it alive.
@@ -95,8 +98,7 @@ def _add_chunk(choices: list[Choice], message: pb.Chunk) -> Chunk:
     text = "".join([delta.text for delta in message.deltas])
     chunk = Chunk(message.index, text, list(message.token_ids), list(message.logprobs))
     if message.HasField("hidden_states"):
-        values, width = message.hidden_states.values, message.hidden_states.columns or 1
-        chunk.hidden_states = [values[at : at + width] for at in range(0, len(values), width)]
+        chunk.hidden_states = _rows(message.hidden_states)
     if message.HasField("finish"):
         kind = message.finish.WhichOneof("matched")
         chunk.finish_reason = choice.finish_reason = _REASONS.get(message.finish.reason, "unknown")
@@ -106,3 +108,8 @@ def _add_chunk(choices: list[Choice], message: pb.Chunk) -> Chunk:
     choice.logprobs += chunk.logprobs
     choice.hidden_states += chunk.hidden_states
     return chunk
+
+
+def _rows(matrix: pb.Matrix) -> list[list[float]]:
+    values, width = matrix.values, matrix.columns or 1
+    return [values[at : at + width] for at in range(0, len(values), width)]

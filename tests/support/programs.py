@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -15,8 +16,9 @@ def missing(what):
 
 
 def need(program):
-    """The program's path."""
-    return shutil.which(program) or missing(program)
+    """The program's path, in this Python's environment or on PATH."""
+    beside_python = shutil.which(program, path=os.path.dirname(sys.executable))
+    return beside_python or shutil.which(program) or missing(program)
 
 
 def output_of(*command, timeout=240, **options):

@@ -1,0 +1,190 @@
+import { Batch, type Update } from "./batch.js";
+import { cutOff } from "./errors.js";
+import { type CallOptions, type ClientOptions, Gateways } from "./gateways.js";
+import * as pb from "./generated/radixmesh/v1/inference.js";
+import * as requests from "./requests.js";
+import type { Input, Message, Options, Prompt, Request, TokenIds } from "./requests.js";
+import { addResponse, type Chunk, Result } from "./results.js";
+
+export type { CallOptions, ClientOptions };
+
+export interface BatchOptions extends Options, CallOptions {
+  /** How many prompts may be at the server at once. */
+  maxOpen?: number;
+}
+
+/** One request's chunks. Leaving its loop cancels the request. */
+export interface Stream extends AsyncGenerator<Chunk, void> {
+  /** All output so far. */
+  readonly result: Result;
+}
+
+const METHODS = pb.InferenceService;
+const asIs = (encoded: Buffer) => encoded;
+/** Cancelling a stream emits an error, which nobody is left to read. */
+const ignore = () => {};
+
+/** Calls take turns among the addresses, and pass over a gateway that is down. */
+export class Client {
+  readonly #gateways: Gateways;
+
+  constructor(
+    addresses: string | readonly string[] = "127.0.0.1:30001",
+    options: ClientOptions = {},
+  ) {
+    this.#gateways = new Gateways([addresses].flat(), options);
+  }
+
+  /** Cancels the requests that still run. */
+  close(): void {
+    this.#gateways.close();
+  }
+
+  async generate(prompt: Prompt, options: Options & CallOptions = {}): Promise<Result> {
+    const stream = this.stream(prompt, options);
+    for await (const _ of stream);
+    return stream.result;
+  }
+
+  /** The request is sent when its first chunk is asked for. */
+  stream(prompt: Prompt, { timeoutMs, signal, ...options }: Options & CallOptions = {}): Stream {
+    const { path, responseDeserialize: decode } = METHODS.generate;
+    const request = requests.generation(prompt, options);
+    const result = new Result();
+    const chunks = this.#gateways.call(
+      { timeoutMs, signal },
+      (channel, ...rest) =>
+        channel.makeServerStreamRequest(path, asIs, decode, request, ...rest).on("error", ignore),
+      async function* (call) {
+        for await (const response of call) yield* addResponse(result, response);
+        if (!result.done) throw cutOff("the stream ended before the request did");
+      },
+      () => !result.started,
+    );
+    return Object.assign(chunks, { result });
+  }
+
+  /** The results, in order. The first prompt to fail throws, and cancels the others. */
+  async generateBatch(
+    prompts: Iterable<Prompt | Request>,
+    options: BatchOptions = {},
+  ): Promise<Result[]> {
+    const results: Result[] = [];
+    for await (const { position, result, error } of this.streamBatch(prompts, options)) {
+      if (error)
+        throw Object.assign(error, {
+          message: `prompt ${position} of the batch: ${error.message}`,
+        });
+      results[position] = result;
+    }
+    return results;
+  }
+
+  /** Updates as they come. A prompt that fails gets one with `error`, and the others go on. */
+  streamBatch(
+    prompts: Iterable<Prompt | Request>,
+    { timeoutMs, signal, maxOpen, ...options }: BatchOptions = {},
+  ): AsyncGenerator<Update, void> {
+    const { path, responseDeserialize: decode } = METHODS.generateBatch;
+    const batch = new Batch(prompts, options, maxOpen);
+    return this.#gateways.call(
+      { timeoutMs, signal },
+      (channel, ...rest) =>
+        channel.makeBidiStreamRequest(path, asIs, decode, ...rest).on("error", ignore),
+      async function* (call) {
+        const send = (message: Buffer) => call.write(message);
+        batch.reopen();
+        // Only a loop that is already reading sees the call's error.
+        const messages = call[Symbol.asyncIterator]();
+        let next = messages.next();
+        for (;;) {
+          next.catch(ignore);
+          yield* batch.advance(send);
+          if (!batch.running) return;
+          const { done, value } = await next;
+          if (done) throw cutOff("the stream ended before the batch did");
+          yield* batch.receive(value);
+          next = messages.next();
+        }
+      },
+      () => !batch.started,
+    );
+  }
+
+  async embed(
+    inputs: readonly Input[],
+    {
+      dimensions,
+      truncate,
+      ...call
+    }: { dimensions?: number; truncate?: boolean } & CallOptions = {},
+  ): Promise<pb.EmbedResponse> {
+    const fields = () => ({ inputs: requests.toInputs(inputs), dimensions, truncate });
+    return this.#unary(METHODS.embed, requests.encode("inputs", pb.EmbedRequest, fields), call);
+  }
+
+  /** To rerank, classify pairs of a query and a document. */
+  async classify(
+    inputs: readonly Input[],
+    { truncate, ...call }: { truncate?: boolean } & CallOptions = {},
+  ): Promise<pb.ClassifyResponse> {
+    const fields = () => ({ inputs: requests.toInputs(inputs), truncate });
+    return this.#unary(
+      METHODS.classify,
+      requests.encode("inputs", pb.ClassifyRequest, fields),
+      call,
+    );
+  }
+
+  async tokenize(
+    prompt: string | readonly Message[],
+    options: Parameters<typeof requests.tokenizing>[1] & CallOptions = {},
+  ): Promise<number[]> {
+    const { tokens } = await this.#unary(
+      METHODS.tokenize,
+      requests.tokenizing(prompt, options),
+      options,
+    );
+    return tokens?.ids ?? [];
+  }
+
+  async detokenize(
+    tokenIds: TokenIds,
+    { keepSpecialTokens, ...call }: { keepSpecialTokens?: boolean } & CallOptions = {},
+  ): Promise<string> {
+    const fields = () => ({ tokens: { ids: [...tokenIds] }, keepSpecialTokens });
+    const request = requests.encode("tokenIds", pb.DetokenizeRequest, fields);
+    return (await this.#unary(METHODS.detokenize, request, call)).text;
+  }
+
+  async listModels(options: CallOptions = {}): Promise<pb.Model[]> {
+    return (await this.#unary(METHODS.listModels, Buffer.alloc(0), options)).models;
+  }
+
+  /** Its capabilities, limits and default sampling. */
+  async getModel(model = "", options: CallOptions = {}): Promise<pb.Model> {
+    const request = requests.encode("model", pb.GetModelRequest, () => ({ model }));
+    return this.#unary(METHODS.getModel, request, options);
+  }
+
+  async #unary<Response>(
+    {
+      path,
+      responseDeserialize: decode,
+    }: { path: string; responseDeserialize: (data: Buffer) => Response },
+    request: Buffer,
+    options: CallOptions,
+  ): Promise<Response> {
+    // On the wire, a unary call is a stream of one response.
+    const responses = this.#gateways.call(
+      options,
+      (channel, ...rest) =>
+        channel.makeServerStreamRequest(path, asIs, decode, request, ...rest).on("error", ignore),
+      (call): AsyncIterable<Response> => call,
+    );
+    let answer: Response | undefined;
+    for await (answer of responses);
+    if (answer === undefined) throw cutOff("the server sent no response");
+    return answer;
+  }
+}

@@ -1,0 +1,206 @@
+// From JavaScript's values to the API's messages. Defaults and limits are the server's alone.
+
+import { invalid, RadixmeshError } from "./errors.js";
+import * as pb from "./generated/radixmesh/v1/inference.js";
+
+/** One turn of a chat, in OpenAI's shape. */
+export interface Message {
+  role: string;
+  content: string | readonly { type: "text"; text: string }[];
+  name?: string;
+}
+
+export type TokenIds = readonly number[] | Int32Array | Uint32Array;
+
+/** A text, token ids, a chat, or a row of the model's input vectors for each position. */
+export type Prompt =
+  string | TokenIds | readonly Message[] | { embeddings: readonly ArrayLike<number>[] };
+
+/** What is embedded or classified: a text, token ids, or a pair of texts. */
+export type Input = string | TokenIds | readonly [string, string];
+
+/** Left out, an option has the model's default. inference.proto describes each. */
+export interface Options {
+  model?: string;
+  requestId?: string;
+  n?: number;
+  cacheSalt?: string;
+
+  temperature?: number;
+  topP?: number;
+  topK?: number;
+  minP?: number;
+  seed?: number | bigint;
+  frequencyPenalty?: number;
+  presencePenalty?: number;
+  repetitionPenalty?: number;
+  logitBias?: Readonly<Record<number, number>>;
+
+  maxTokens?: number;
+  minTokens?: number;
+  stop?: string | readonly string[];
+  stopRegex?: string | readonly string[];
+  stopTokenIds?: readonly number[];
+  ignoreEos?: boolean;
+  includeStop?: boolean;
+
+  /** Of each output token. The next three imply it. */
+  logprobs?: boolean;
+  topLogprobs?: number;
+  promptLogprobsStart?: number;
+  logprobTokenIds?: readonly number[];
+
+  skipText?: boolean;
+  keepSpecialTokens?: boolean;
+  hiddenStates?: boolean;
+  promptHiddenStates?: boolean;
+
+  templateArgs?: Readonly<Record<string, unknown>>;
+  continueFinalMessage?: boolean;
+}
+
+/** A prompt of a batch with options of its own, which go before the batch's. */
+export interface Request extends Options {
+  prompt: Prompt;
+}
+
+type Fields = pb.DeepPartial<pb.GenerateRequest>;
+
+const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) => Fields } = {
+  model: (model) => ({ model }),
+  requestId: (requestId) => ({ requestId }),
+  n: (n) => ({ n }),
+  cacheSalt: (cacheSalt) => ({ cacheSalt }),
+  temperature: (temperature) => ({ sampling: { temperature } }),
+  topP: (topP) => ({ sampling: { topP } }),
+  topK: (topK) => ({ sampling: { topK } }),
+  minP: (minP) => ({ sampling: { minP } }),
+  seed: (seed) => ({ sampling: { seed } }),
+  frequencyPenalty: (frequencyPenalty) => ({ sampling: { frequencyPenalty } }),
+  presencePenalty: (presencePenalty) => ({ sampling: { presencePenalty } }),
+  repetitionPenalty: (repetitionPenalty) => ({ sampling: { repetitionPenalty } }),
+  logitBias: (bias) => ({ sampling: { logitBias: object(bias) } }),
+  maxTokens: (maxTokens) => ({ stopping: { maxTokens } }),
+  minTokens: (minTokens) => ({ stopping: { minTokens } }),
+  stop: (strings) => ({ stopping: { strings: [strings].flat() } }),
+  stopRegex: (patterns) => ({ stopping: { patterns: [patterns].flat().map(string) } }),
+  stopTokenIds: (ids) => ({ stopping: { tokenIds: [...ids] } }),
+  ignoreEos: (ignoreEos) => ({ stopping: { ignoreEos } }),
+  includeStop: (includeStop) => ({ stopping: { includeStop } }),
+  logprobs: (wanted) => {
+    if (typeof wanted !== "boolean")
+      throw new Error("it is a boolean, and topLogprobs takes a number");
+    return wanted ? { logprobs: {} } : {};
+  },
+  topLogprobs: (topK) => ({ logprobs: { topK } }),
+  promptLogprobsStart: (promptStart) => ({ logprobs: { promptStart } }),
+  logprobTokenIds: (ids) => ({ logprobs: { tokenIds: [...ids] } }),
+  skipText: (skipText) => ({ output: { skipText } }),
+  keepSpecialTokens: (keepSpecialTokens) => ({ output: { keepSpecialTokens } }),
+  hiddenStates: (hiddenStates) => ({ output: { hiddenStates } }),
+  promptHiddenStates: (promptHiddenStates) => ({ output: { promptHiddenStates } }),
+  templateArgs: (args) => ({ chat: { templateArgsJson: JSON.stringify(object(args)) } }),
+  continueFinalMessage: (wanted) => (wanted ? { chat: { continueFinalMessage: true } } : {}),
+};
+
+/** An encoded GenerateRequest. Messages that follow each other merge, so each option is its own. */
+export function generation(prompt: Prompt, options: Options): Buffer {
+  const input = blaming("prompt", () => toInput(prompt));
+  const parts = [encode("prompt", pb.GenerateRequest, () => input)];
+  for (const [name, value] of Object.entries(options)) {
+    if (!Object.hasOwn(FIELDS, name)) {
+      throw new TypeError(
+        `there is no option ${name}: choose from ${Object.keys(FIELDS).join(", ")}`,
+      );
+    }
+    if (value === undefined || value === null) continue;
+    const fields = blaming(name, () => FIELDS[name as keyof Options](value as never));
+    if (fields.chat && !input.chat) throw invalid(name, "needs a chat as the prompt");
+    parts.push(encode(name, pb.GenerateRequest, () => fields));
+  }
+  return Buffer.concat(parts);
+}
+
+export function tokenizing(
+  prompt: string | readonly Message[],
+  options: Pick<Options, "templateArgs" | "continueFinalMessage"> & { addSpecialTokens?: boolean },
+): Buffer {
+  const { addSpecialTokens, templateArgs, continueFinalMessage } = options;
+  const { text, chat } = blaming("prompt", () => toInput(prompt));
+  if (!chat && (templateArgs || continueFinalMessage))
+    throw invalid("prompt", "must be a chat for these options");
+  return encode("prompt", pb.TokenizeRequest, () => ({
+    text,
+    chat: chat && { ...chat, continueFinalMessage, templateArgsJson: JSON.stringify(templateArgs) },
+    addSpecialTokens,
+  }));
+}
+
+export function toInputs(inputs: readonly Input[]): pb.DeepPartial<pb.Input>[] {
+  if (!Array.isArray(inputs)) throw new Error("it must be an array, even of one text");
+  return inputs.map((input) => {
+    if (typeof input === "string") return { text: input };
+    const [first, second] = input;
+    const isPair = input.length === 2 && typeof first === "string" && typeof second === "string";
+    return isPair ? { pair: { first, second } } : { tokens: { ids: [...input] } };
+  });
+}
+
+/** Encodes here, since gRPC would report a bad value as an internal error. */
+export function encode<T>(
+  name: string,
+  type: pb.MessageFns<T>,
+  fields: () => pb.DeepPartial<T>,
+): Buffer {
+  return blaming(name, () => Buffer.from(type.encode(type.fromPartial(fields())).finish()));
+}
+
+function toInput(prompt: Prompt): Fields {
+  if (typeof prompt === "string") return { text: prompt };
+  if ("embeddings" in prompt) {
+    const columns = prompt.embeddings[0]?.length;
+    if (prompt.embeddings.some((row) => row.length !== columns))
+      throw new Error("its rows differ in length");
+    return { embeddings: { columns, values: prompt.embeddings.flatMap((row) => Array.from(row)) } };
+  }
+  const items = [...prompt];
+  if (items.every((item) => typeof item === "number")) return { tokens: { ids: items } };
+  if (typeof items[0] === "string" || Array.isArray(items[0])) {
+    throw new Error("it is a list of prompts, which generateBatch takes");
+  }
+  return { chat: { messages: (items as Message[]).map(toMessage) } };
+}
+
+function toMessage({ role, content, name, ...rest }: Message): pb.DeepPartial<pb.ChatMessage> {
+  const [unknown] = Object.entries(rest).filter(
+    ([, value]) => value !== undefined && value !== null,
+  );
+  if (unknown) throw new Error(`a message's ${unknown[0]} is not supported`);
+  if (role === undefined || content === undefined)
+    throw new Error("each message needs a role and content");
+  const parts = typeof content === "string" ? [{ type: "text", text: content }] : (content ?? []);
+  if (parts.some((part) => part.type !== "text"))
+    throw new Error("a message's parts must be of the type 'text'");
+  return { role, name, parts: parts.map(({ text }) => ({ text })) };
+}
+
+/** A Map has no entries for protobuf or JSON to see, and would ask for nothing. */
+function object<T extends object>(value: T): T {
+  return value instanceof Map ? (Object.fromEntries(value) as T) : value;
+}
+
+/** A RegExp would be sent with its slashes. */
+function string(value: unknown): string {
+  if (typeof value !== "string") throw new Error("it must be a string");
+  return value;
+}
+
+function blaming<T>(name: string, convert: () => T): T {
+  try {
+    return convert();
+  } catch (error) {
+    throw error instanceof RadixmeshError
+      ? error
+      : invalid(name, `is not valid: ${(error as Error).message}`);
+  }
+}

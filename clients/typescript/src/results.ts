@@ -1,0 +1,122 @@
+// A request's output, put together from its responses.
+
+import { cutOff } from "./errors.js";
+import * as pb from "./generated/radixmesh/v1/inference.js";
+
+/** The next tokens of one choice. Where one chunk ends and the next begins means nothing. */
+export interface Chunk {
+  /** Which of the n choices this is. */
+  index: number;
+  text: string;
+  tokenIds: number[];
+  logprobs: pb.TokenLogprob[];
+  hiddenStates: number[][];
+  /** At the choice's end: "stop", "length", "cancelled", or one that a later server adds. */
+  finishReason?: string;
+  /** The stop string or token. */
+  matched?: string | number;
+}
+
+/** All chunks of one choice, joined. */
+export type Choice = Chunk;
+
+/** All that has come for one request. The getters are those of the first choice. */
+export class Result {
+  requestId = "";
+  choices: [Choice, ...Choice[]] = [emptyChoice(0)];
+  /** Of the prompt's last tokens, from `promptLogprobsStart` on. The very first has none. */
+  promptLogprobs: pb.TokenLogprob[] = [];
+  promptHiddenStates: number[][] = [];
+  seed = 0n;
+  fingerprint = "";
+  usage = pb.Usage.create();
+  timings = pb.Timings.create();
+  started = false;
+  done = false;
+
+  get text(): string {
+    return this.choices[0].text;
+  }
+
+  get tokenIds(): number[] {
+    return this.choices[0].tokenIds;
+  }
+
+  get logprobs(): pb.TokenLogprob[] {
+    return this.choices[0].logprobs;
+  }
+
+  get finishReason(): string | undefined {
+    return this.choices[0].finishReason;
+  }
+
+  /** JSON has no bigint. */
+  toJSON(): object {
+    return { ...this, seed: String(this.seed) };
+  }
+}
+
+/** Brings `result` up to date, and returns what is new. */
+export function addResponse(result: Result, response: pb.GenerateResponse): Chunk[] {
+  const { requestId, started, usage, timings } = response;
+  if (started) {
+    Object.assign(result, {
+      started: true,
+      requestId,
+      seed: started.seed,
+      fingerprint: started.fingerprint,
+    });
+    result.usage.prompt = started.promptTokens;
+  }
+  append(result.promptLogprobs, response.promptLogprobs?.entries ?? []);
+  append(result.promptHiddenStates, rows(response.promptHiddenStates));
+  const chunks = response.chunks.map((chunk) => addChunk(result.choices, chunk));
+  if (usage) {
+    Object.assign(result, { done: true, usage, timings: timings ?? result.timings });
+  }
+  return chunks;
+}
+
+function addChunk(choices: Choice[], message: pb.Chunk): Chunk {
+  const { index, tokenOffset, tokenIds, logprobs, finish } = message;
+  while (index >= choices.length) choices.push(emptyChoice(choices.length));
+  const choice = choices[index]!;
+  if (tokenOffset !== choice.tokenIds.length) {
+    throw cutOff(`token ${tokenOffset} came in place of ${choice.tokenIds.length}`);
+  }
+  const text = message.deltas.map((delta) => delta.text ?? "").join("");
+  const chunk: Chunk = {
+    index,
+    text,
+    tokenIds,
+    logprobs,
+    hiddenStates: rows(message.hiddenStates),
+  };
+  if (finish) {
+    const reason = pb.FinishReason[finish.reason] ?? "unknown";
+    chunk.finishReason = choice.finishReason = reason.replace("FINISH_REASON_", "").toLowerCase();
+    chunk.matched = choice.matched = finish.string ?? finish.tokenId;
+  }
+  choice.text += text;
+  append(choice.tokenIds, tokenIds);
+  append(choice.logprobs, logprobs);
+  append(choice.hiddenStates, chunk.hiddenStates);
+  return chunk;
+}
+
+function emptyChoice(index: number): Choice {
+  return { index, text: "", tokenIds: [], logprobs: [], hiddenStates: [] };
+}
+
+function rows(matrix: pb.Matrix | undefined): number[][] {
+  if (!matrix?.columns) return [];
+  const { columns, values } = matrix;
+  return Array.from({ length: values.length / columns }, (_, row) =>
+    values.slice(row * columns, (row + 1) * columns),
+  );
+}
+
+/** Spreading a long array into `push` overflows the stack. */
+function append<T>(all: T[], more: T[]): void {
+  for (const item of more) all.push(item);
+}

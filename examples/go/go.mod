@@ -1,0 +1,3 @@
+module radixmesh.example
+
+go 1.19

@@ -1,0 +1,98 @@
+import asyncio
+import inspect
+import json
+import os
+import shutil
+import urllib.request
+from contextlib import ExitStack, closing
+
+import pytest
+
+from radixmesh import AsyncClient, Client
+from radixmesh.client import AsyncStream
+from tests.support.mesh import ROOT
+from tests.support.programs import need, output_of
+
+
+class Blocking:
+    """Gives an asynchronous client or stream the blocking one's interface."""
+
+    def __init__(self, inner, runner):
+        self._inner, self._runner = inner, runner
+
+    def __getattr__(self, name):
+        attribute = getattr(self._inner, "aclose" if name == "close" else name)
+        if not callable(attribute):
+            return attribute
+        return lambda *arguments, **options: self._settle(attribute(*arguments, **options))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (item := self._settle(anext(self._inner, None))) is None:
+            raise StopIteration
+        return item
+
+    def _settle(self, value):
+        if isinstance(value, AsyncStream) or inspect.isasyncgen(value):
+            return Blocking(value, self._runner)
+        return self._runner.run(asyncio.wait_for(value, None))
+
+
+@pytest.fixture(params=["sync", "async"])
+def connect(request):
+    """Makes clients of either kind."""
+    with asyncio.Runner() as runner, ExitStack() as stack:
+
+        def connect(*arguments, **options):
+            if request.param == "sync":
+                return stack.enter_context(Client(*arguments, **options))
+            client = Blocking(AsyncClient(*arguments, **options), runner)
+            return stack.enter_context(closing(client))
+
+        yield connect
+
+
+@pytest.fixture
+def client(connect, smollm2_mesh):
+    return connect(smollm2_mesh.grpc_address)
+
+
+@pytest.fixture(scope="session")
+def running():
+    """How many requests run or wait in the server at a URL."""
+
+    def count(url):
+        with urllib.request.urlopen(f"{url}/server_info") as response:
+            [state] = json.load(response)["internal_states"]
+        return state["running"] + state["waiting"]
+
+    return count
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.support.checkpoints import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny model"))
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A copy of the files that git does not ignore, to build in."""
+    folder = tmp_path_factory.mktemp("checkout")
+    listed = output_of(need("git"), "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT)
+    for name in listed.split("\0")[:-1]:
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def typescript(checkout):
+    """The TypeScript SDK's folder, generated and compiled."""
+    folder = checkout / "clients/typescript"
+    output_of(need("npm"), "ci", "--prefer-offline", "--no-audit", cwd=folder)
+    return folder
