@@ -1,7 +1,9 @@
 """Finding a checkpoint's folder and reading its JSON files, with no torch or transformers."""
 
+import codecs
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, overload
 
@@ -59,6 +61,18 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             f"{name} is not a folder, and downloading it failed: check the name and the network "
             f"({cause})"
         ) from error
+
+
+def read_text(path: Path) -> str:
+    """A file as any editor saves it: UTF-8, or UTF-16 with a BOM, and any kind of line end."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8 at byte {error.start}: save it as such") from error
 
 
 @overload

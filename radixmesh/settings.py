@@ -69,6 +69,13 @@ class Settings:
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "take unset sampling values from generation_config.json, or not", "gateway"
     )
+    chat_template: str | None = _flag(
+        None, "a Jinja file, or SGLang's JSON form, in place of the model's template", "tokenizer"
+    )
+    stream_interval: int = _flag(1, "fewest tokens in a stream's middle chunks", "gateway")
+    incremental_streaming_output: bool = _flag(
+        False, "each event of /generate holds only what is new", "gateway"
+    )
     recovery_timeout: float = _flag(
         120.0, "seconds that requests wait for a lost service to come back", "gateway"
     )

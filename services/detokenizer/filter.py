@@ -23,8 +23,9 @@ class Filter:
     wait but do spend it, so that a burst of new calls has the gateway to itself.
     """
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Pieces, hidden_size: int = 0) -> None:
         self._pieces = pieces
+        self._hidden_size = hidden_size
         self._live: dict[int, Sequence] = {}
         self._with_stops: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -38,7 +39,7 @@ class Filter:
     def forward(self, orders: TextOrders) -> Orders:
         onward = Orders(cancels=orders.cancels, commands=orders.commands)
         for submit in orders.submits:
-            sequence = Sequence(submit, self._pieces)
+            sequence = Sequence(submit, self._pieces, self._hidden_size)
             self._live[sequence.id] = sequence
             if sequence.has_stops:
                 self._with_stops[sequence.id] = sequence
@@ -89,6 +90,11 @@ class Filter:
             if sequence := live.get(started.id):
                 sequence.started = started
                 urgent[sequence.id] = sequence
+        for readout in progress.readouts:
+            if (sequence := live.get(readout.id)) and sequence.readouts:
+                sequence.readouts.add(readout)
+                if readout.prompt_logprobs:
+                    urgent[sequence.id] = sequence
         ids = progress.sequence_ids[:]
         for sequence_id, token_id in zip(ids, progress.token_ids[:], strict=True):
             if sequence := live.get(sequence_id):

@@ -9,7 +9,7 @@ from functools import partial
 import grpc
 
 from radixmesh import links
-from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.common_pb2 import Hello, ModelInfo
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
     DetokenizerServicer,
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 class Relay:
     """Moves one link's frames through its filter."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._filter = Filter(pieces)
+    def __init__(self, pieces: Pieces, model: ModelInfo) -> None:
+        self._filter = Filter(pieces.covering(model.vocab_size), model.hidden_size)
         self.to_gateway = links.Outbox[TextUpdates]()
         self.to_scheduler = links.Outbox[Orders]()
         self._holding = asyncio.Event()
@@ -77,7 +77,7 @@ class Detokenizer(DetokenizerServicer):
             updates = aiter(call)
             if (greeting := await anext(updates, None)) is not None:
                 links.check_hello(greeting.hello)
-                relay = Relay(self._pieces.covering(greeting.hello.model.vocab_size))
+                relay = Relay(self._pieces, greeting.hello.model)
                 await context.write(TextUpdates(hello=greeting.hello))
                 await links.until_first_ends(
                     relay.pass_orders(frames),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 
-from radixmesh.checkpoint import read_json
+from radixmesh.checkpoint import read_json, read_text
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings
 from radixmesh.vocabulary import BYTE_OF_LETTER, find_tokenizer
@@ -68,8 +68,9 @@ def _byte_level_piece(token: str) -> bytes:
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
+    text = read_text(path)
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"cannot read {path}: {error}") from error
     # Some checkpoints name their newest tokens only here.

@@ -10,13 +10,12 @@ from radixmesh.mesh.v1.scheduler_pb2 import (
     Started,
 )
 from radixmesh.services.detokenizer.pieces import Pieces
-from radixmesh.services.detokenizer.text import TextStream
-
-_LOWEST_LOGPROB = -9999.0
+from radixmesh.services.detokenizer.readouts import Readouts, Scorer
+from radixmesh.services.detokenizer.text import Stops, TextStream
 
 
 class Sequence:
-    def __init__(self, submit: TextSequence, pieces: Pieces) -> None:
+    def __init__(self, submit: TextSequence, pieces: Pieces, hidden_size: int) -> None:
         options, sequence = submit.options, submit.sequence
         self.id = sequence.id
         self.chunk_seconds = 1 / rate if (rate := options.chunks_per_second) else 0.0
@@ -27,15 +26,24 @@ class Sequence:
         """Of the tokens not yet read, if they were asked for."""
         self.started: Started | None = None
         self.ended: Ended | None = None
+        self.readouts: Readouts | None = None
+        if (
+            not sequence.max_tokens
+            or sequence.prompt_logprobs_start
+            or sequence.HasField("hidden_states_start")
+        ):
+            self.readouts = Readouts(sequence, pieces.all, hidden_size)
+        self._scorer = Scorer(pieces.all, sequence.sampling.chosen_ids[:]) if self.id & 1 else None
 
-        stops = options.stop_strings[:]
-        self.has_stops = bool(stops)
         self._include_stop = options.include_stop
         self._skip_text = options.skip_text
-        self._pieces = pieces.all
-        self._stream = TextStream(
-            pieces.all if options.keep_special_tokens else pieces.visible, stops, self._include_stop
-        )
+        self.has_stops = bool(options.stop_strings or options.stop_patterns)
+        stops = None
+        if self.has_stops:
+            strings, patterns = options.stop_strings[:], options.stop_patterns[:]
+            stops = Stops(strings, patterns, self._include_stop, sequence.min_tokens)
+        shown = pieces.all if options.keep_special_tokens else pieces.visible
+        self._stream = TextStream(shown, stops)
         self._read_count = 0
         self._text = ""
         self._scored: list[ScoredToken] = []
@@ -71,12 +79,15 @@ class Sequence:
         if self.ended:
             chunk.ended.CopyFrom(self.ended)
             chunk.stop_string = self._stream.matched or ""
+        if self.readouts:
+            self.readouts.write(chunk)
         self.token_ids, self._text, self._read_count = [], "", 0
 
     def _read_singly(self, new: list[int], shown: int) -> None:
         for index, token_id in enumerate(new):
-            if self.logprobs:
-                self._scored.append(self._score(token_id, self.logprobs[index]))
+            if self._scorer:
+                offset = self._stream.length
+                self._scored.append(self._scorer.score(token_id, self.logprobs[index], offset))
             if index < shown:
                 self._text += self._stream.feed((token_id,))
             if self._stream.matched is not None:
@@ -87,19 +98,3 @@ class Sequence:
                 )
                 break
         self.logprobs = []
-
-    def _score(self, token_id: int, logprobs: TokenLogprobs) -> ScoredToken:
-        scored = ScoredToken(
-            id=token_id,
-            piece=self._pieces[token_id],
-            logprob=_finite(logprobs.logprob),
-            text_offset=self._stream.length,
-        )
-        for top_id, logprob in zip(logprobs.top_ids, logprobs.top_logprobs, strict=True):
-            scored.top.add(id=top_id, piece=self._pieces[top_id], logprob=_finite(logprob))
-        return scored
-
-
-def _finite(logprob: float) -> float:
-    """JSON has no infinity or NaN."""
-    return min(logprob, 0.0) if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

@@ -11,12 +11,14 @@ class Reason(Enum):
     INVALID_REQUEST = 400, StatusCode.INVALID_ARGUMENT
     INVALID_VALUE = 400, StatusCode.INVALID_ARGUMENT
     UNSUPPORTED_PARAMETER = 400, StatusCode.INVALID_ARGUMENT
+    UNSUPPORTED_TASK = 400, StatusCode.FAILED_PRECONDITION
     CONTEXT_LENGTH_EXCEEDED = 400, StatusCode.INVALID_ARGUMENT
     DUPLICATE_REQUEST_ID = 400, StatusCode.INVALID_ARGUMENT
     BUSY = 400, StatusCode.FAILED_PRECONDITION
     MODEL_NOT_FOUND = 404, StatusCode.NOT_FOUND
     ROUTE_NOT_FOUND = 404, StatusCode.UNIMPLEMENTED
     METHOD_NOT_ALLOWED = 405, StatusCode.UNIMPLEMENTED
+    ABORTED = 409, StatusCode.ABORTED
     REQUEST_TOO_LARGE = 413, StatusCode.RESOURCE_EXHAUSTED
     OVERLOADED = 429, StatusCode.RESOURCE_EXHAUSTED
     INTERNAL = 500, StatusCode.INTERNAL
@@ -55,5 +57,5 @@ def invalid(param: str, complaint: str) -> ApiError:
 
 
 def unsupported(param: str, advice: str = "") -> ApiError:
-    message = f"{param} is not supported{advice and ': '}{advice}"
+    message = f"{param[:100]} is not supported{advice and ': '}{advice}"
     return ApiError(Reason.UNSUPPORTED_PARAMETER, message, param)

@@ -1,57 +1,48 @@
-"""What every protocol talks to: a draft goes in, and a generation comes out."""
+"""What every protocol talks to: a draft goes in, and a generation for each choice comes out."""
 
 import asyncio
 import random
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
-from radixmesh.mesh.v1.tokenizer_pb2 import EncodeRequest
+from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
+from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
-from radixmesh.services.gateway.generation import Finish, Generation, Mailbox, Output
+from radixmesh.services.gateway.generation import Generation, Mailbox, Request
+from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.output import Finish
+from radixmesh.services.gateway.prompts import encode_request
 from radixmesh.services.gateway.replica import Replica
-from radixmesh.services.gateway.request import (
-    Draft,
-    ServedModel,
-    encode_request,
-    output_limit,
-    set_prompt,
-    validate,
-)
+from radixmesh.services.gateway.request import check_ids, output_limit, set_prompt, validate
 from radixmesh.services.gateway.tokenizer import TokenizerClient
 
+Choices = list[Generation]
+"""Of one request."""
 
-class Stream:
-    """A generation with a reader of its own."""
 
-    def __init__(self, generation: Generation, mailbox: Mailbox) -> None:
-        self.generation = generation
-        self._mailbox = mailbox
+class _Encoding(NamedTuple):
+    task: asyncio.Task[None]
+    choices: Choices
+    size: int
 
-    async def next(self) -> Output:
-        """The last output has `finish`. A failure is raised, after all output that preceded it."""
-        await self._mailbox.wait()
-        return self._mailbox.pop().take()
 
-    async def whole(self) -> Output:
-        outputs = [await self.next()]
-        while not outputs[-1].finish:
-            outputs.append(await self.next())
-        return Output.join(outputs)
+def new_id(prefix: str = "") -> str:
+    return f"{prefix}{random.getrandbits(128):032x}"
 
 
 class Gateway:
     def __init__(self, replica: Replica, tokenizer: TokenizerClient) -> None:
         self.replica = replica
-        self._tokenizer = tokenizer
-        self._encoding: dict[Generation, tuple[asyncio.Task[None], int]] = {}
-        """The requests at the tokenizer, with their size in bytes."""
+        self.tokenizer = tokenizer
+        self._encoding: dict[Request, _Encoding] = {}
+        """The requests at the tokenizer."""
+        self._encoding_choices = 0
         self._encoding_bytes = 0
 
     @property
     def ready(self) -> bool:
-        return self.replica.ready and self._tokenizer.ready
+        return self.replica.ready and self.tokenizer.ready
 
     @property
     def model(self) -> ServedModel:
@@ -59,74 +50,126 @@ class Gateway:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
         return self.replica.model
 
-    def submit(self, draft: Draft, mailbox: Mailbox) -> Generation:
-        """Raises what is plain at once. Faults that only its tokens show fail the generation."""
-        model, ledger = self.model, self.replica.ledger
+    def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
+        """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
+        model = self.model
         order = validate(draft, model)
-        if (
-            len(ledger) + len(self._encoding) >= limits.OPEN_REQUESTS
-            or ledger.prompt_bytes + self._encoding_bytes >= limits.OPEN_PROMPT_BYTES
-        ):
-            raise ApiError(Reason.OVERLOADED, "the server holds too many requests")
-        request_id = draft.request_id or f"{random.getrandbits(128):032x}"
-        deadline = None if draft.seconds_left is None else time.monotonic() + draft.seconds_left
-        generation = Generation(request_id, order, deadline, mailbox.notify)
-        if isinstance(draft.prompt, bytes):
-            self._start(generation, draft.prompt, draft, model)
+        request = Request(draft.request_id or new_id(), draft, model, first_place)
+        request.seed = order.sequence.sampling.seed
+        choices = [Generation(request, 0, order, mailbox.notify)]
+        for index in range(1, request.unfinished):
+            choices.append(Generation(request, index, TextSequence(), mailbox.notify))
+        if isinstance(draft.prompt, bytes | Embeddings):
+            self._start(choices, draft.prompt, draft)
         else:
-            request = encode_request(draft.prompt, draft, model)
-            task = asyncio.create_task(self._encode(generation, request, draft, model))
-            self._encoding[generation] = task, (size := request.ByteSize())
+            question = encode_request(draft.prompt, draft, model)
+            self._check_room(len(choices), size := question.ByteSize())
+            task = asyncio.create_task(self._encode(choices, question, draft))
+            self._encoding[request] = _Encoding(task, choices, size)
+            self._encoding_choices += len(choices)
             self._encoding_bytes += size
-        return generation
+        return choices
 
-    def cancel(self, generation: Generation) -> None:
-        """Does nothing to one that has ended."""
-        if task := self._leave_tokenizer(generation):
-            task.cancel()
-        if task or self.replica.ledger.cancel(generation):
-            generation.finish(Finish("cancelled"))
+    async def admitted(self, choices: Choices) -> None:
+        """Wait until the prompt's tokens have been checked, and raise their fault."""
+        if encoding := self._encoding.get(choices[0].request):
+            await asyncio.wait([encoding.task])
+        if error := choices[0].error:
+            raise error
 
-    @contextmanager
-    def stream(self, draft: Draft) -> Iterator[Stream]:
-        """Leaving the block, as a handler does when its client goes away, cancels the request."""
-        mailbox = Mailbox()
-        generation = self.submit(draft, mailbox)
-        try:
-            yield Stream(generation, mailbox)
-        finally:
-            self.cancel(generation)
+    def cancel(self, choices: Choices) -> None:
+        """Does nothing to those that have ended."""
+        if encoding := self._leave_tokenizer(choices[0].request):
+            encoding.task.cancel()
+        for generation in choices:
+            if encoding or self.replica.ledger.cancel(generation):
+                generation.finish(Finish("cancelled"))
+
+    def open_choices(self) -> list[Choices]:
+        """In groups that `cancel` takes."""
+        waiting = [encoding.choices for encoding in self._encoding.values()]
+        return waiting + [[generation] for generation in self.replica.ledger]
 
     def close(self) -> None:
         """Fail every request, so that no stream looks as if it had ended well."""
         message = "the server is shutting down"
-        for generation in list(self._encoding):
-            if task := self._leave_tokenizer(generation):
-                task.cancel()
-            generation.fail(ApiError(Reason.UNAVAILABLE, message))
+        for request, encoding in list(self._encoding.items()):
+            self._leave_tokenizer(request)
+            encoding.task.cancel()
+            encoding.choices[0].fail(ApiError(Reason.UNAVAILABLE, message))
         self.replica.model = None
         self.replica.ledger.fail_all(message)
 
-    async def _encode(
-        self, generation: Generation, request: EncodeRequest, draft: Draft, model: ServedModel
-    ) -> None:
+    async def tokenize(self, draft: Draft, add_special_tokens: bool) -> bytes:
+        model = self.model
+        model.check(draft.model)
+        assert isinstance(draft.prompt, str | Chat)
+        question = encode_request(draft.prompt, draft, model, must_fit=False)
+        question.bare = not add_special_tokens
+        return (await self.tokenizer.encode(question, draft.name("prompt"))).ids
+
+    async def detokenize(self, draft: Draft) -> str:
+        model, ids = self.model, draft.prompt
+        model.check(draft.model)
+        assert isinstance(ids, bytes)
+        if len(ids) // 4 > (limit := max(model.max_length, limits.UNFITTED_TEXT_BYTES)):
+            raise draft.invalid("prompt", f"may have {limit} ids")
+        check_ids(ids, draft, model)
+        question = DecodeRequest(ids=ids, keep_special_tokens=draft.keep_special_tokens)
+        return await self.tokenizer.decode(question)
+
+    async def _encode(self, choices: Choices, question: EncodeRequest, draft: Draft) -> None:
+        request, order = choices[0].request, choices[0].order
         try:
-            encoded = await self._tokenizer.encode(request, draft.name("prompt"))
-            if self.model.weights_id != model.weights_id:
+            try:
+                encoded = await self.tokenizer.encode(question, draft.name("prompt"))
+            finally:
+                self._leave_tokenizer(request)
+            if self.model.weights_id != request.model.weights_id:
                 raise ApiError(Reason.UNAVAILABLE, "the model came back with other weights")
-            output_limit(encoded.count, draft, model)  # an overlong prompt comes back as a count
-            self._start(generation, encoded.ids, draft, model)
+            output_limit(encoded.count, draft, request.model)  # an overlong prompt has no ids
+            order.sequence.second_segment_start = encoded.second_segment_start
+            if not draft.ignore_eos:
+                order.sequence.stop_token_ids.extend(encoded.stop_token_ids)
+                order.options.stop_strings.extend(encoded.stop_strings)
+            self._start(choices, encoded.ids, draft)
         except ApiError as error:
-            generation.fail(error)
-        finally:
-            self._leave_tokenizer(generation)
+            choices[0].fail(error)
 
-    def _start(self, generation: Generation, ids: bytes, draft: Draft, model: ServedModel) -> None:
-        set_prompt(generation.order, ids, draft, model)
-        generation.prompt_tokens = len(ids) // 4
-        self.replica.ledger.add(generation)
+    def _start(self, choices: Choices, prompt: bytes | Embeddings, draft: Draft) -> None:
+        request, order = choices[0].request, choices[0].order
+        size = set_prompt(order, prompt, draft, request.model)
+        self._check_room(len(choices), size * len(choices))
+        request.prompt_tokens = len(prompt) // 4 if isinstance(prompt, bytes) else len(prompt.rows)
+        reads = draft.max_tokens == 0 or draft.hidden_states or bool(draft.prompt_logprobs_start)
+        for generation in choices:
+            if generation.index:
+                generation.order.CopyFrom(order)
+                _derive(generation, draft)
+            generation.held_bytes, generation.has_readouts = size, reads
+            self.replica.ledger.add(generation)
 
-    def _leave_tokenizer(self, generation: Generation) -> asyncio.Task[None] | None:
-        task, size = self._encoding.pop(generation, (None, 0))
-        self._encoding_bytes -= size
-        return task
+    def _check_room(self, choices: int, size: int) -> None:
+        ledger = self.replica.ledger
+        if (
+            len(ledger) + self._encoding_choices + choices > limits.OPEN_SEQUENCES
+            or ledger.held_bytes + self._encoding_bytes + size > limits.OPEN_BYTES
+        ):
+            raise ApiError(Reason.OVERLOADED, "the server holds too many requests")
+
+    def _leave_tokenizer(self, request: Request) -> _Encoding | None:
+        if encoding := self._encoding.pop(request, None):
+            self._encoding_choices -= len(encoding.choices)
+            self._encoding_bytes -= encoding.size
+        return encoding
+
+
+def _derive(generation: Generation, draft: Draft) -> None:
+    """Turn a copy of the first choice's order into this one's."""
+    sequence = generation.order.sequence
+    sequence.sampling.seed = (sequence.sampling.seed + generation.index) % (1 << 64)
+    if draft.prompt_readouts_once:
+        sequence.ClearField("prompt_logprobs_start")
+        sequence.ClearField("hidden_states_start")
+        if draft.hidden_states and sequence.max_tokens:
+            sequence.hidden_states_start = generation.request.prompt_tokens - 1

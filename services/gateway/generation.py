@@ -3,107 +3,120 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable
 
-import msgspec
-
-from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextChunk, TextSequence
+from radixmesh.arrays import pack
+from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextSequence
+from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.output import Finish, Logprob, Output
 
-TOKENS_PER_MESSAGE = 2048
-"""Keeps a message with 20 top logprobs a token well below the 4 MiB that gRPC clients accept."""
-
-
-class Logprob(msgspec.Struct, gc=False):
-    id: int
-    piece: bytes
-    logprob: float
-    text_offset: int
-    top: list["Logprob"]
-
-    @classmethod
-    def of(cls, token: ScoredToken) -> "Logprob":
-        top = [cls(other.id, other.piece, other.logprob, 0, []) for other in token.top]
-        return cls(token.id, token.piece, token.logprob, token.text_offset, top)
-
-    @property
-    def token(self) -> str:
-        """The piece as text; part of a character is spelled as OpenAI spells it."""
-        try:
-            return self.piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece)
+MESSAGE_BYTES = 1 << 20
+"""What a message is filled to, by estimate: well below the 4 MiB that gRPC clients accept."""
+_TOKEN_BYTES = 512
+_LOGPROB_BYTES = 32
 
 
-class Finish(msgspec.Struct):
-    reason: Literal["stop", "length", "cancelled"]
-    matched: str | int | None = None
+class Request:
+    """What the choices of one prompt share."""
 
-
-class Output(msgspec.Struct, gc=False):
-    """Consecutive tokens, with the text that they released."""
-
-    offset: int
-    token_ids: list[int]
-    text: str
-    logprobs: Sequence[Logprob] = ()
-    finish: Finish | None = None
-
-    @property
-    def end(self) -> int:
-        return self.offset + len(self.token_ids)
-
-    @classmethod
-    def join(cls, parts: list["Output"]) -> "Output":
-        return cls(
-            parts[0].offset,
-            [token_id for part in parts for token_id in part.token_ids],
-            "".join(part.text for part in parts),
-            [logprob for part in parts for logprob in part.logprobs],
-            parts[-1].finish,
+    def __init__(self, request_id: str, draft: Draft, model: ServedModel, first_place: int) -> None:
+        self.id = request_id
+        self.model = model
+        self.first_place = first_place
+        """Of its choices, among those of all prompts of a call."""
+        self.accepted_at = time.monotonic()
+        self.deadline = (
+            None if draft.seconds_left is None else self.accepted_at + draft.seconds_left
         )
+        self.stream_interval = draft.stream_interval or model.stream_interval
+        self.token_bytes = _TOKEN_BYTES + 4 * model.hidden_size * draft.hidden_states
+        """An estimate of what one token adds to a message."""
+        if draft.top_logprobs is not None:
+            self.token_bytes += _LOGPROB_BYTES * (draft.top_logprobs + len(draft.chosen_ids))
+        self.seed = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.first_token_seconds = 0.0
+        self.announced = False
+        """Whether its protocol has sent anything."""
+        self.unfinished = draft.n or 1
+        """Choices whose last output has not been taken."""
+        self.output_tokens = 0
+        """Of the choices that have finished."""
+        self.preemptions = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.accepted_at
 
 
 class Generation:
+    """One choice."""
+
     def __init__(
         self,
-        request_id: str,
+        request: Request,
+        index: int,
         order: TextSequence,
-        deadline: float | None,
         notify: Callable[["Generation"], None],
     ) -> None:
-        self.request_id = request_id
+        self.request = request
+        self.index = index
+        self.place = request.first_place + index
         self.order = order
-        """With `token_ids`, all that a replica needs to continue."""
-        self.deadline = deadline
+        """With what has come since, all that a replica needs to continue."""
         self.token_ids: list[int] = []
         self.id = 0
         """Of the sequence on the link."""
-        self.prompt_tokens = 0
+        self.held_bytes = 0
+        self.has_readouts = False
         self.cached_tokens = 0
         self.preemptions = 0
         self.breaks = 0
-        """Broken links since the last token."""
-        self.accepted_at = time.monotonic()
-        self.first_token_seconds = 0.0
+        """Broken links since the last progress."""
         self.error: ApiError | None = None
+
+        # These are complete once there is an output.
+        self.prompt_logprobs: list[Logprob] = []
+        """They end with the prompt. A protocol may remove those that it has sent."""
+        self.unscored_piece = b""
+        """Of the token before the first of them."""
+        self.prompt_states = b""
+        self.pooled = b""
+
+        self._started = False
+        self._due = 0
         self._outputs: deque[Output] = deque()
         self._notify = notify
 
     def add(self, chunk: TextChunk) -> None:
+        if not self._started:
+            self._start(chunk)
         token_ids = chunk.token_ids[:]
         output = Output(len(self.token_ids), token_ids, chunk.text)
-        if not output.offset:
-            # After a recovery, the scheduler would count a cache that the prompt never used.
-            self.cached_tokens = chunk.started.cached_tokens
-            self.first_token_seconds = time.monotonic() - self.accepted_at
+        if self.has_readouts:
+            self._keep_readouts(chunk, output)
+        if not token_ids:
+            return
+        if not (output.offset or self.request.first_token_seconds):
+            self.request.first_token_seconds = self.request.seconds
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
         self.breaks = 0
         self._outputs.append(output)
-        self._notify(self)
+        if (count := len(self.token_ids)) >= self._due:
+            self._due = count + self.request.stream_interval
+            self._notify(self)
+
+    def catch_up(self) -> None:
+        """Make the order say what has come so far, so that none of it comes again."""
+        sequence = self.order.sequence
+        sequence.output = pack(self.token_ids)
+        if self.token_ids and sequence.HasField("hidden_states_start"):
+            sequence.hidden_states_start = self.request.prompt_tokens - 1 + len(self.token_ids)
 
     def finish(self, finish: Finish) -> None:
         if not self._outputs:
@@ -115,6 +128,10 @@ class Generation:
         self.error = error
         self._notify(self)
 
+    def remind(self) -> None:
+        """For a reader that was told of news and did not take it."""
+        self._notify(self)
+
     def take(self) -> Output:
         """A message's worth of the waiting output. Once there is none, raises the error."""
         if not self._outputs:
@@ -122,14 +139,37 @@ class Generation:
             raise self.error
         output = self._outputs.popleft()
         if self._outputs:
-            parts, count = [output], len(output.token_ids)
-            while self._outputs and count < TOKENS_PER_MESSAGE:
+            parts, room = [output], MESSAGE_BYTES // self.request.token_bytes
+            while self._outputs and self._outputs[0].end - output.offset <= room:
                 parts.append(self._outputs.popleft())
-                count += len(parts[-1].token_ids)
             output = Output.join(parts)
         if self._outputs or self.error:
             self._notify(self)
+        if output.finish:
+            self.request.unfinished -= 1
+            self.request.output_tokens += output.end
+            self.request.preemptions += self.preemptions
         return output
+
+    def _start(self, chunk: TextChunk) -> None:
+        # After a recovery, the scheduler would count a cache that the prompt never used.
+        self._started = True
+        self.cached_tokens = chunk.started.cached_tokens
+        if not self.index:
+            self.request.cached_tokens = self.cached_tokens
+        if self.has_readouts:
+            self.unscored_piece = chunk.unscored_piece
+
+    def _keep_readouts(self, chunk: TextChunk, output: Output) -> None:
+        if chunk.prompt_logprobs:
+            self.prompt_logprobs += map(Logprob.of, chunk.prompt_logprobs)
+            self.order.sequence.prompt_logprobs_start += len(chunk.prompt_logprobs)
+            self.breaks = 0
+        if states := chunk.hidden_states:
+            split = len(states) - 4 * self.request.model.hidden_size * len(output.token_ids)
+            self.prompt_states += states[:split]
+            output.hidden_states = states[split:]
+        self.pooled = chunk.pooled or self.pooled
 
 
 class Mailbox:
@@ -160,3 +200,6 @@ class Mailbox:
         generation = next(iter(self._news))
         del self._news[generation]
         return generation
+
+    def discard(self, generation: Generation) -> None:
+        self._news.pop(generation, None)

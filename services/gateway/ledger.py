@@ -1,15 +1,15 @@
 """The sequences that a replica owes us, and their recovery. No I/O."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 
-from radixmesh.arrays import pack
 from radixmesh.mesh.v1 import scheduler_pb2
 from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, Reason
-from radixmesh.services.gateway.generation import Finish, Generation
+from radixmesh.services.gateway.generation import Generation
+from radixmesh.services.gateway.output import Finish
 
 _REFUSALS = {
     scheduler_pb2.END_REASON_DEADLINE: Reason.DEADLINE_EXCEEDED,
@@ -25,17 +25,20 @@ class Ledger:
         self._open: dict[int, Generation] = {}
         self._numbers = count(1)
         self._send: Callable[[TextOrders], None] | None = None
-        self.prompt_bytes = 0
+        self.held_bytes = 0
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def __iter__(self) -> Iterator[Generation]:
+        return iter(self._open.values())
 
     def add(self, generation: Generation) -> None:
         sequence = generation.order.sequence
         scored = sequence.sampling.HasField("top_logprobs")
         generation.id = sequence.id = 2 * next(self._numbers) + scored
         self._open[generation.id] = generation
-        self.prompt_bytes += 4 * generation.prompt_tokens
+        self.held_bytes += generation.held_bytes
         self._submit(generation)
 
     def cancel(self, generation: Generation) -> bool:
@@ -50,8 +53,7 @@ class Ledger:
     def receive(self, chunk: TextChunk) -> None:
         if (generation := self._open.get(chunk.id)) is None:
             return
-        if chunk.token_ids:
-            generation.add(chunk)
+        generation.add(chunk)
         if chunk.HasField("ended"):
             self._remove(generation)
             _end(generation, chunk)
@@ -60,7 +62,7 @@ class Ledger:
         """Continue every sequence on a new link, in their order of arrival."""
         self._send = send
         for generation in self._open.values():
-            generation.order.sequence.output = pack(generation.token_ids)
+            generation.catch_up()
             self._submit(generation)
 
     def disconnect(self) -> None:
@@ -79,14 +81,14 @@ class Ledger:
 
     def _submit(self, generation: Generation) -> None:
         if self._send:
-            if generation.deadline is not None:
-                left = generation.deadline - time.monotonic()
+            if generation.request.deadline is not None:
+                left = generation.request.deadline - time.monotonic()
                 generation.order.sequence.seconds_left = max(left, 0)
             self._send(TextOrders(submits=[generation.order]))
 
     def _remove(self, generation: Generation) -> None:
         del self._open[generation.id]
-        self.prompt_bytes -= 4 * generation.prompt_tokens
+        self.held_bytes -= generation.held_bytes
 
 
 def _end(generation: Generation, chunk: TextChunk) -> None:

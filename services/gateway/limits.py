@@ -3,22 +3,49 @@
 HTTP_BODY_BYTES = 16 << 20
 GRPC_MESSAGE_BYTES = 64 << 20
 
+CHOICES = 128
+INPUTS = 2048
+"""Prompts in one call."""
+SEQUENCES = 4096
+"""Prompts times choices, in one call."""
+BATCH_ENTRIES = 1 << 17
+"""Submits, or cancels, in one message of a batch stream."""
+
 PROMPT_BYTES_PER_TOKEN = 32
 """Text longer than this times the context is refused without tokenizing it."""
+UNFITTED_TEXT_BYTES = 1 << 20
+"""Text that need not fit the context, as it is only counted or will be cut, may have this many."""
+REPEATED_QUERY_BYTES = 64 << 20
+"""A query counts once for each document or item that it is joined to."""
 MESSAGES = 4096
+MESSAGE_PARTS = 16_384
+"""Parts and tool calls, of all messages together."""
 TEMPLATE_ARGS_BYTES = 64 << 10
-TEMPLATE_ARGS_DEPTH = 32
+JSON_DEPTH = 32
+"""Of template variables, and of a tool call's arguments."""
+EMBEDDING_MAGNITUDE = 10_000.0
+"""Of an input embedding's values, which must not overflow 16-bit arithmetic."""
+
 STOP_STRINGS = 32
-STOP_STRING_CHARACTERS = 256
+STOP_PATTERNS = 8
+STOP_CHARACTERS = 256
+"""Of a stop string or pattern."""
 STOP_TOKEN_IDS = 256
-TOP_LOGPROBS = 20
+LOGIT_BIASES = 1024
+TEMPERATURE = 100.0
 NAME_CHARACTERS = 256
 """Of a request id, a role and a cache salt."""
-TEMPERATURE = 100.0
 
-OPEN_REQUESTS = 16_384
-OPEN_PROMPT_BYTES = 1 << 30
-"""Of all open requests together, as text or at four bytes a token."""
+TOP_LOGPROBS = 20
+CHOSEN_IDS = 256
+LOGPROB_ENTRIES = 1 << 22
+"""For one prompt's choices: the prompt's logprobs, and those of chosen ids in the output."""
+HIDDEN_VALUES = 1 << 24
+"""For one prompt's choices."""
+
+OPEN_SEQUENCES = 16_384
+OPEN_BYTES = 1 << 30
+"""The prompts of all open sequences, and the logprobs and states above that they may bring."""
 BREAKS_WITHOUT_PROGRESS = 5
 """A request that sees this many broken links and no token between them may be their cause."""
 
@@ -27,3 +54,5 @@ GRPC_STREAM_CHUNKS = 2_000
 EVENT_STREAM_CHUNKS = 6_000
 SHARED_CHUNKS = 12_000
 """For chunks that are no message of their own: those of a batch stream or a whole answer."""
+TURN_SECONDS = 0.0005
+"""How long one call's submits may hold the loop, before those accepted so far are sent on."""

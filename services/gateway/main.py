@@ -9,15 +9,15 @@ from aiohttp import web
 
 from radixmesh import links
 from radixmesh.errors import StartupError
-from radixmesh.services.gateway import http_io, limits, native_api, openai_api
+from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.gateway import Gateway
-from radixmesh.services.gateway.grpc_api import Inference
+from radixmesh.services.gateway.http import completions, generate, io, pooling, responses, tokens
+from radixmesh.services.gateway.http.status import StatusApi
 from radixmesh.services.gateway.replica import Replica
-from radixmesh.services.gateway.status_api import StatusApi
+from radixmesh.services.gateway.rpc.service import register
 from radixmesh.services.gateway.tokenizer import TokenizerClient
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
-from radixmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 
 async def serve(settings: Settings) -> None:
@@ -30,9 +30,8 @@ async def serve(settings: Settings) -> None:
 
         await enter(_listen_http(gateway, settings))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        register = partial(add_InferenceServicer_to_server, Inference(gateway))
         address = f"{host}:{settings.grpc_port}"
-        await enter(links.listen(address, register, limits.GRPC_MESSAGE_BYTES))
+        await enter(links.listen(address, partial(register, gateway), limits.GRPC_MESSAGE_BYTES))
         freeze_heap()
         try:
             await links.until_first_ends(replica.run(), tokenizer.run())
@@ -45,10 +44,13 @@ async def serve(settings: Settings) -> None:
 async def _listen_http(gateway: Gateway, settings: Settings) -> AsyncIterator[None]:
     routes = {
         **StatusApi(gateway, settings).routes(),
-        **openai_api.routes(gateway),
-        **native_api.routes(gateway),
+        **completions.routes(gateway),
+        **responses.routes(gateway),
+        **generate.routes(gateway, settings.incremental_streaming_output),
+        **pooling.routes(gateway),
+        **tokens.routes(gateway),
     }
-    server = web.Server(http_io.dispatcher(routes), handler_cancellation=True, access_log=None)
+    server = web.Server(io.dispatcher(routes), handler_cancellation=True, access_log=None)
     runner = web.ServerRunner(server, shutdown_timeout=0.5)
     await runner.setup()
     try:

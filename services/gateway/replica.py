@@ -14,7 +14,7 @@ from radixmesh.mesh.v1.detokenizer_pb2_grpc import DetokenizerStub
 from radixmesh.mesh.v1.scheduler_pb2 import Command, CommandKind, Reply
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.ledger import Ledger
-from radixmesh.services.gateway.request import ServedModel
+from radixmesh.services.gateway.model import ServedModel
 from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -1,127 +1,47 @@
-"""The one place where a request gets its defaults and is checked, whatever its protocol."""
+"""The one place where a request gets its defaults and is checked, whatever its protocol.
 
-import hashlib
+`validate` does all that needs no tokens, and `set_prompt` the rest.
+"""
+
 import random
-import struct
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
-from radixmesh.mesh.v1.common_pb2 import Hello, Sampling
+from radixmesh.mesh.v1 import scheduler_pb2
+from radixmesh.mesh.v1.common_pb2 import Sampling
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
-from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeRequest
+from radixmesh.patterns import PatternError, compile_patterns
 from radixmesh.services.gateway import limits
-from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
-from radixmesh.settings import Settings
+from radixmesh.services.gateway.draft import Draft, Embeddings
+from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.model import ServedModel
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would pick the same token."""
-
-
-class Chat(msgspec.Struct):
-    messages: list[dict[str, str]]
-    template_args: dict[str, Any] | None = None
-    continue_final_message: bool = False
-
-
-Prompt = str | Chat | bytes
-"""Bytes are an array of token ids."""
-
-
-class Draft(msgspec.Struct, kw_only=True):
-    """A request as a protocol received it. None is unset."""
-
-    names: Mapping[str, str]
-    """What the protocol calls those of the fields below that it spells differently."""
-    chunks_per_second: int
-    prompt: Prompt
-    request_id: str | None = None
-    model: str | None = None
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
-    default_max_tokens: int | None = None
-    """For a wire format that prescribes one. Unlike max_tokens, it shrinks to fit the context."""
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    include_stop: bool = False
-    top_logprobs: int | None = None
-    """Set, even to 0, to get logprobs."""
-    skip_text: bool = False
-    keep_special_tokens: bool = False
-    cache_salt: str = ""
-    seconds_left: float | None = None
-
-    def name(self, field: str) -> str:
-        return self.names.get(field, field)
-
-    def invalid(self, field: str, complaint: str) -> ApiError:
-        return invalid(self.name(field), complaint)
-
-
-class ServedModel:
-    """What checking a request needs of a replica's greeting, as plain values."""
-
-    def __init__(self, hello: Hello, settings: Settings) -> None:
-        self.hello = hello
-        model = hello.model
-        self.name = settings.served_model_name or model.path
-        self.weights_id = model.weights_id
-        self.vocab_size = model.vocab_size
-        self.end_token_ids = list(model.end_token_ids)
-        self.pool_tokens = hello.capacity.num_pages * hello.capacity.page_size
-        self.max_length = min(model.context_length, self.pool_tokens)
-        """Of one sequence's prompt and output."""
-        defaults = model.default_sampling
-        if settings.sampling_defaults == "openai":
-            defaults = Sampling(temperature=1, top_p=1)
-        self.temperature = defaults.temperature
-        self.top_p = defaults.top_p
-        self.top_k = defaults.top_k
-        self._unsalted_key = self._digest("")
-
-    def cache_key(self, salt: str) -> bytes:
-        return self._digest(salt) if salt else self._unsalted_key
-
-    def _digest(self, salt: str) -> bytes:
-        return hashlib.sha256(msgspec.json.encode([self.weights_id, salt])).digest()[:16]
-
-    def too_long(self, size: str, param: str) -> ApiError:
-        bound = "KV pool" if self.max_length < self.hello.model.context_length else "context"
-        message = f"{size}, but the {bound} holds {self.max_length} tokens of prompt and output"
-        return ApiError(Reason.CONTEXT_LENGTH_EXCEEDED, message, param)
-
-
-def pack_ids(ids: Sequence[object], param: str) -> bytes:
-    try:
-        return struct.pack(f"<{len(ids)}i", *ids)
-    except struct.error:
-        raise invalid(param, "must hold only token ids of the vocabulary") from None
+_LEAST_REPETITION_PENALTY = 1e-5
+"""Likewise."""
+_LOGPROB_BYTES = 128
+"""What one takes in the gateway's memory."""
 
 
 def validate(draft: Draft, model: ServedModel) -> TextSequence:
-    """The order for the replica, all but its prompt: `set_prompt` completes it."""
-    if draft.model and draft.model != model.name:
-        message = f"this server has the model {model.name!r}, not {draft.model!r}"
-        raise ApiError(Reason.MODEL_NOT_FOUND, message, "model")
-    if draft.n is not None and draft.n != 1:
-        raise unsupported("n", f"it must be 1, not {draft.n}; send one request for each choice")
+    """The order for the replica, all but its prompt."""
+    model.check(draft.model, draft.task)
     for field, text in ("request_id", draft.request_id), ("cache_salt", draft.cache_salt):
         if text and len(text) > limits.NAME_CHARACTERS:
             raise draft.invalid(field, f"must have at most {limits.NAME_CHARACTERS} characters")
-    if draft.max_tokens is not None and draft.max_tokens < 1:
-        raise draft.invalid("max_tokens", f"must be at least 1, not {draft.max_tokens}")
+    if draft.n is not None:
+        _within(draft, "n", draft.n, 1, limits.CHOICES)
+    if draft.stream_interval is not None and draft.stream_interval < 1:
+        raise draft.invalid("stream_interval", f"must be at least 1, not {draft.stream_interval}")
 
     order = TextSequence()
     sequence, options = order.sequence, order.options
     sequence.cache_key = model.cache_key(draft.cache_salt)
-    _set_sampling(sequence.sampling, draft, model)
+    _set_draw(sequence.sampling, draft, model)
+    _set_penalties(sequence.sampling, draft, model)
+    _set_logprobs(sequence.sampling, draft, model)
     _set_stops(order, draft, model)
     options.chunks_per_second = draft.chunks_per_second
     if draft.skip_text:
@@ -131,114 +51,196 @@ def validate(draft: Draft, model: ServedModel) -> TextSequence:
     return order
 
 
-def set_prompt(order: TextSequence, ids: bytes, draft: Draft, model: ServedModel) -> None:
-    count = len(ids) // 4
+def set_prompt(
+    order: TextSequence, prompt: bytes | Embeddings, draft: Draft, model: ServedModel
+) -> int:
+    """Returns how many bytes each choice may come to hold, besides its output."""
+    sequence = order.sequence
+    count = len(prompt) // 4 if isinstance(prompt, bytes) else len(prompt.rows)
     if not count:
         raise draft.invalid("prompt", "is empty: it needs at least one token")
-    order.sequence.max_tokens = output_limit(count, draft, model)
-    # Read as unsigned, a negative id is a very large one.
-    unsigned = np.frombuffer(ids, "<u4")
-    if unsigned[worst := unsigned.argmax()] >= model.vocab_size:
-        raise _unknown_token("prompt", int(unsigned.view("<i4")[worst]), draft, model)
-    order.sequence.prompt = ids
+    sequence.max_tokens = output_limit(count, draft, model)
+    if draft.min_tokens:
+        sequence.min_tokens = draft.min_tokens
+    size = 4 * count
+    if isinstance(prompt, bytes):
+        check_ids(prompt, draft, model)
+        sequence.prompt = prompt
+    else:
+        sequence.prompt, sequence.prompt_embeddings = bytes(size), _floats(prompt, draft, model)
+        size += prompt.rows.nbytes
+    if draft.chosen_ids or draft.prompt_logprobs_start:
+        size += _set_prompt_logprobs(sequence, count, draft)
+    if draft.hidden_states or draft.prompt_hidden_states:
+        size += _set_hidden_states(sequence, count, draft, model)
+    if size * (draft.n or 1) > limits.OPEN_BYTES:
+        raise draft.invalid("n", f"copies of this prompt pass {limits.OPEN_BYTES} bytes")
+    return size
 
 
 def output_limit(prompt_tokens: int, draft: Draft, model: ServedModel) -> int:
     room = model.max_length - prompt_tokens
-    if room < 1:
+    if room < (draft.max_tokens != 0):
         raise model.too_long(f"the prompt has {prompt_tokens} tokens", draft.name("prompt"))
-    if draft.max_tokens is None:
-        return min(room, draft.default_max_tokens or room)
-    if draft.max_tokens > room:
-        name = draft.name("max_tokens")
-        size = f"the prompt has {prompt_tokens} tokens and {name} is {draft.max_tokens}"
-        raise model.too_long(size, name)
-    return draft.max_tokens
+    field, wanted = "max_tokens", draft.max_tokens
+    if wanted is None:
+        field = "min_tokens"
+        wanted = max(min(room, draft.default_max_tokens or room), draft.min_tokens or 0)
+    if wanted > room:
+        name = draft.name(field)
+        raise model.too_long(f"the prompt has {prompt_tokens} tokens and {name} is {wanted}", name)
+    return wanted
 
 
-def encode_request(prompt: str | Chat, draft: Draft, model: ServedModel) -> EncodeRequest:
-    """The call to the tokenizer for a prompt that is not ids."""
-    if isinstance(prompt, str):
-        request = EncodeRequest(text=prompt, max_tokens=model.max_length)
-        size = len(prompt.encode())
-    else:
-        conversation = _conversation(prompt, draft)
-        request = EncodeRequest(conversation=conversation, max_tokens=model.max_length)
-        size = len(conversation.messages_json)
-    if size > limits.PROMPT_BYTES_PER_TOKEN * model.max_length:
-        raise model.too_long(f"the prompt has {size} bytes", draft.name("prompt"))
-    return request
+def check_ids(ids: bytes, draft: Draft, model: ServedModel) -> None:
+    # Read as unsigned, a negative id is a very large one.
+    unsigned = np.frombuffer(ids, "<u4")
+    if ids and unsigned[worst := unsigned.argmax()] >= model.vocab_size:
+        raise _unknown_token("prompt", int(unsigned.view("<i4")[worst]), draft, model)
 
 
-def _conversation(chat: Chat, draft: Draft) -> Conversation:
-    if not 1 <= len(chat.messages) <= limits.MESSAGES:
-        raise invalid("messages", f"must have 1 to {limits.MESSAGES} entries")
-    if not all(0 < len(message["role"]) <= limits.NAME_CHARACTERS for message in chat.messages):
-        raise invalid("messages", f"must each have a role of 1 to {limits.NAME_CHARACTERS} letters")
-    level: list[Any] = [chat.template_args or {}]
-    for _ in range(limits.TEMPLATE_ARGS_DEPTH):
-        groups = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [value for group in groups for value in group if isinstance(value, dict | list)]
-    if level:
-        raise draft.invalid("template_args", f"may nest {limits.TEMPLATE_ARGS_DEPTH} levels deep")
-    template_args = msgspec.json.encode(chat.template_args or {})
-    if len(template_args) > limits.TEMPLATE_ARGS_BYTES:
-        raise draft.invalid("template_args", f"may have {limits.TEMPLATE_ARGS_BYTES} bytes")
-    return Conversation(
-        messages_json=msgspec.json.encode(chat.messages),
-        template_args_json=template_args,
-        continue_final_message=chat.continue_final_message,
-    )
+def _within(draft: Draft, field: str, value: float, least: float, most: float) -> float:
+    if not least <= value <= most:  # NaN fails, too
+        raise draft.invalid(field, f"must be from {least:g} to {most:g}, not {value}")
+    return value
 
 
-def _set_sampling(sampling: Sampling, draft: Draft, model: ServedModel) -> None:
-    temperature = model.temperature if draft.temperature is None else draft.temperature
-    top_p = model.top_p if draft.top_p is None else draft.top_p
+def _set_draw(sampling: Sampling, draft: Draft, model: ServedModel) -> None:
+    temperature, top_p, min_p = model.temperature, model.top_p, model.min_p
+    if draft.temperature is not None:
+        temperature = _within(draft, "temperature", draft.temperature, 0, limits.TEMPERATURE)
+    if draft.top_p is not None:
+        top_p = _within(draft, "top_p", draft.top_p, 0, 1)
+    if draft.min_p is not None:
+        min_p = _within(draft, "min_p", draft.min_p, 0, 1)
     top_k = model.top_k if draft.top_k is None else draft.top_k
-    seed = random.getrandbits(53) if draft.seed is None else draft.seed
-    # Each check says what is allowed, so that NaN fails it.
-    if not 0 <= temperature <= limits.TEMPERATURE:
-        complaint = f"must be from 0 to {limits.TEMPERATURE:g}, not {temperature}"
-        raise draft.invalid("temperature", complaint)
-    if not 0 <= top_p <= 1:
-        raise draft.invalid("top_p", f"must be from 0 to 1, not {top_p}")
     if top_k < -1:
         raise draft.invalid("top_k", f"must be at least -1, not {top_k}")
+    seed = random.getrandbits(53) if draft.seed is None else draft.seed
     if not -(1 << 63) <= seed < 1 << 64:
         raise draft.invalid("seed", "must fit in 64 bits")
+    sampling.seed = seed % (1 << 64)
     if temperature >= _GREEDY_BELOW and top_p >= 1e-30:
         sampling.temperature = temperature
         sampling.top_p = top_p
         sampling.top_k = top_k if 0 < top_k < model.vocab_size else 0
+        if min_p:
+            sampling.min_p = min_p
     else:
         sampling.top_p = 1
-    sampling.seed = seed % (1 << 64)
+
+
+def _set_penalties(sampling: Sampling, draft: Draft, model: ServedModel) -> None:
+    if penalty := draft.frequency_penalty:
+        sampling.frequency_penalty = _within(draft, "frequency_penalty", penalty, -2, 2)
+    if penalty := draft.presence_penalty:
+        sampling.presence_penalty = _within(draft, "presence_penalty", penalty, -2, 2)
+    if (penalty := draft.repetition_penalty) is None:
+        penalty = model.repetition_penalty
+    elif not 0 < penalty <= 2:
+        raise draft.invalid("repetition_penalty", f"must be above 0 and at most 2, not {penalty}")
+    if penalty != 1:
+        sampling.repetition_penalty = max(penalty, _LEAST_REPETITION_PENALTY)
+    if not draft.logit_bias:
+        return
+    if len(draft.logit_bias) > limits.LOGIT_BIASES:
+        raise draft.invalid("logit_bias", f"may have at most {limits.LOGIT_BIASES} entries")
+    for key, bias in draft.logit_bias.items():
+        try:
+            token_id = int(key)
+        except ValueError:
+            raise draft.invalid("logit_bias", f"needs token ids as keys, not {key!r}") from None
+        if not 0 <= token_id < model.vocab_size:
+            raise _unknown_token("logit_bias", token_id, draft, model)
+        sampling.logit_bias[token_id] = _within(draft, "logit_bias", bias, -100, 100)
+
+
+def _set_logprobs(sampling: Sampling, draft: Draft, model: ServedModel) -> None:
     if draft.top_logprobs is not None:
-        if not 0 <= draft.top_logprobs <= limits.TOP_LOGPROBS:
-            complaint = f"must be from 0 to {limits.TOP_LOGPROBS}, not {draft.top_logprobs}"
-            raise draft.invalid("top_logprobs", complaint)
+        _within(draft, "top_logprobs", draft.top_logprobs, 0, limits.TOP_LOGPROBS)
         sampling.top_logprobs = draft.top_logprobs
+        sampling.chosen_ids.extend(_ids(draft, "chosen_ids", limits.CHOSEN_IDS, model))
 
 
 def _set_stops(order: TextSequence, draft: Draft, model: ServedModel) -> None:
+    for field, count in ("max_tokens", draft.max_tokens), ("min_tokens", draft.min_tokens):
+        if count and count < 0:
+            raise draft.invalid(field, f"must be at least 0, not {count}")
+    if draft.min_tokens and draft.max_tokens is not None and draft.min_tokens > draft.max_tokens:
+        raise draft.invalid("min_tokens", f"must be at most {draft.name('max_tokens')}")
     if draft.stop:
-        if len(draft.stop) > limits.STOP_STRINGS:
-            raise draft.invalid("stop", f"may have at most {limits.STOP_STRINGS} strings")
-        if not all(0 < len(stop) <= limits.STOP_STRING_CHARACTERS for stop in draft.stop):
-            complaint = f"must hold strings of 1 to {limits.STOP_STRING_CHARACTERS} characters"
-            raise draft.invalid("stop", complaint)
-        order.options.stop_strings.extend(draft.stop)
+        order.options.stop_strings.extend(_texts(draft, "stop", limits.STOP_STRINGS))
+    if draft.stop_patterns:
+        patterns = _texts(draft, "stop_patterns", limits.STOP_PATTERNS)
+        try:
+            compile_patterns(tuple(patterns))
+        except PatternError as error:
+            raise draft.invalid("stop_patterns", str(error)) from None
+        order.options.stop_patterns.extend(patterns)
+    stop_ids = order.sequence.stop_token_ids
     if draft.stop_token_ids:
-        if len(draft.stop_token_ids) > limits.STOP_TOKEN_IDS:
-            raise draft.invalid("stop_token_ids", f"may have at most {limits.STOP_TOKEN_IDS} ids")
-        for token_id in draft.stop_token_ids:
-            if not 0 <= token_id < model.vocab_size:
-                raise _unknown_token("stop_token_ids", token_id, draft, model)
-        order.sequence.stop_token_ids.extend(draft.stop_token_ids)
+        stop_ids.extend(_ids(draft, "stop_token_ids", limits.STOP_TOKEN_IDS, model))
     if not draft.ignore_eos:
-        order.sequence.stop_token_ids.extend(model.end_token_ids)
+        stop_ids.extend(model.end_token_ids)
     if draft.include_stop:
         order.options.include_stop = True
+
+
+def _set_prompt_logprobs(sequence: scheduler_pb2.Sequence, count: int, draft: Draft) -> int:
+    chosen = len(draft.chosen_ids)
+    entries = sequence.max_tokens * chosen
+    if start := draft.prompt_logprobs_start:
+        if isinstance(draft.prompt, Embeddings):
+            raise draft.invalid("prompt_logprobs_start", "needs tokens to score, not embeddings")
+        sequence.prompt_logprobs_start = min(start, count + 1)
+        entries += max(count - start, 0) * (1 + (draft.top_logprobs or 0) + chosen)
+    if (total := entries * (draft.n or 1)) > limits.LOGPROB_ENTRIES:
+        complaint = f"would bring {total} logprobs, and may bring {limits.LOGPROB_ENTRIES}"
+        field = "chosen_ids" if chosen else "prompt_logprobs_start"
+        raise draft.invalid(field, f"{complaint}: ask for fewer, or at fewer positions")
+    return entries * _LOGPROB_BYTES
+
+
+def _set_hidden_states(
+    sequence: scheduler_pb2.Sequence, count: int, draft: Draft, model: ServedModel
+) -> int:
+    if not draft.hidden_states:
+        raise draft.invalid("prompt_hidden_states", f"needs {draft.name('hidden_states')}")
+    if not (draft.prompt_hidden_states or sequence.max_tokens):
+        return 0
+    sequence.hidden_states_start = start = 0 if draft.prompt_hidden_states else count - 1
+    values = (count + max(sequence.max_tokens - 1, 0) - start) * model.hidden_size
+    if (total := values * (draft.n or 1)) > limits.HIDDEN_VALUES:
+        complaint = f"would bring {total} numbers, and may bring {limits.HIDDEN_VALUES}"
+        raise draft.invalid("hidden_states", f"{complaint}: lower {draft.name('max_tokens')}")
+    return 4 * values
+
+
+def _floats(prompt: Embeddings, draft: Draft, model: ServedModel) -> bytes:
+    if (width := prompt.rows.shape[1]) != model.hidden_size:
+        raise draft.invalid("prompt", f"must have rows of {model.hidden_size} values, not {width}")
+    for extreme in prompt.rows.min(), prompt.rows.max():
+        _within(draft, "prompt", extreme, -limits.EMBEDDING_MAGNITUDE, limits.EMBEDDING_MAGNITUDE)
+    return prompt.rows.tobytes()
+
+
+def _texts(draft: Draft, field: str, limit: int) -> Sequence[str]:
+    texts: Sequence[str] = getattr(draft, field)
+    if len(texts) > limit:
+        raise draft.invalid(field, f"may have at most {limit} strings")
+    if not all(0 < len(text) <= limits.STOP_CHARACTERS for text in texts):
+        raise draft.invalid(field, f"must hold strings of 1 to {limits.STOP_CHARACTERS} characters")
+    return texts
+
+
+def _ids(draft: Draft, field: str, limit: int, model: ServedModel) -> Sequence[int]:
+    ids: Sequence[int] = getattr(draft, field)
+    if len(ids) > limit:
+        raise draft.invalid(field, f"may have at most {limit} ids")
+    for token_id in ids:
+        if not 0 <= token_id < model.vocab_size:
+            raise _unknown_token(field, token_id, draft, model)
+    return ids
 
 
 def _unknown_token(field: str, token_id: int, draft: Draft, model: ServedModel) -> ApiError:

@@ -1,73 +1,90 @@
-"""Text and conversations to token ids, exactly as transformers would have them."""
+"""Text and conversations to token ids and back, exactly as transformers would have them."""
 
-import inspect
 import json
-import os
-import sys
-from pathlib import Path
-from typing import Any
 
-from radixmesh.errors import StartupError
-from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeRequest
+from radixmesh.arrays import pack, unpack
+from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest, EncodeResponse
+from radixmesh.services.tokenizer.loading import load_template, load_tokenizer
+from radixmesh.services.tokenizer.templates import PromptError, prompt_text
 from radixmesh.settings import Settings
-from radixmesh.vocabulary import find_tokenizer
 
-_GENERATED_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-
-
-class PromptError(Exception):
-    """The prompt is at fault. The message is for its sender."""
+_CHARACTERS_PER_TOKEN = 64
+_LEAST_CHARACTER_LIMIT = 2 << 20
+"""With the above, how much a template may write: twice what the gateway lets in."""
 
 
 class Encoder:
-    def __init__(self, settings: Settings) -> None:
-        self._tokenizer = _load(settings)
-        # A variable with such a name would reach the renderer, not the template.
-        options = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved = {*options, "self", "messages", "conversations"}
+    """Safe to use from several threads."""
 
-    def encode(self, request: EncodeRequest) -> list[int]:
-        is_chat = request.HasField("conversation")
-        text = self._render(request.conversation) if is_chat else request.text
-        # A template writes its own special tokens: adding them again would double BOS.
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
+    def __init__(self, settings: Settings) -> None:
+        self._tokenizer = load_tokenizer(settings)
+        self.template = load_template(settings, self._tokenizer)
+        # The first call configures the tokenizer, which threads must not race to do.
+        self._encode("Hello", add_special_tokens=True)
+        # A special token adds no text, so only its id can end a turn.
+        added = self._tokenizer.added_tokens_decoder.items()
+        special = {token.content: token_id for token_id, token in added if token.special}
+        stops = self.template.stops if self.template else ()
+        self._turn_end = EncodeResponse(
+            stop_strings=[stop for stop in stops if stop not in special],
+            stop_token_ids=[special[stop] for stop in stops if stop in special],
+        )
+
+    def encode(self, request: EncodeRequest) -> EncodeResponse:
+        response = EncodeResponse()
+        if request.HasField("conversation"):
+            ids = self._encode_chat(request)
+            response.CopyFrom(self._turn_end)
+        elif request.truncate or request.HasField("pair"):
+            ids, response.second_segment_start = self._encode_segments(request)
+        else:
+            ids = self._encode(request.text, add_special_tokens=not request.bare)
+        response.count = len(ids)
+        if len(ids) <= (request.max_tokens or len(ids)):
+            response.ids = pack(ids)
+        return response
+
+    def decode(self, request: DecodeRequest) -> str:
+        (text,) = self._tokenizer.backend_tokenizer.decode_batch(
+            [unpack(request.ids).tolist()], skip_special_tokens=not request.keep_special_tokens
+        )
+        return str(text)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
         return ids
 
-    def _render(self, conversation: Conversation) -> str:
-        if not self._tokenizer.chat_template:
-            raise PromptError("this model has no chat template: send text or token ids instead")
-        variables = json.loads(conversation.template_args_json or b"{}")
-        if reserved := sorted(self._reserved & variables.keys()):
-            raise PromptError(f"the template variable {reserved[0]!r} cannot be set")
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                json.loads(conversation.messages_json),
-                tokenize=False,
-                add_generation_prompt=not conversation.continue_final_message,
-                continue_final_message=conversation.continue_final_message,
-                **variables,
+    def _encode_chat(self, request: EncodeRequest) -> list[int]:
+        if not self.template:
+            raise PromptError(
+                "this model has no chat template: send text or token ids instead, "
+                "or start the server with --chat-template"
             )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise PromptError(f"the chat template refused the messages: {error!s:.500}") from error
-        return text
-
-
-def _load(settings: Settings) -> Any:
-    found = find_tokenizer(settings)
-    # Tokenizing needs no torch. Hidden from transformers, it costs neither seconds nor memory.
-    if "torch" not in sys.modules and "transformers" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    if not isinstance(found, Path):
-        return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-            tokenizer_object=found, chat_template=_GENERATED_TEMPLATE
+        conversation = request.conversation
+        text = prompt_text(
+            self.template,
+            json.loads(conversation.messages_json),
+            json.loads(conversation.template_args_json or b"{}"),
+            conversation.continue_final_message,
+            max(_CHARACTERS_PER_TOKEN * request.max_tokens, _LEAST_CHARACTER_LIMIT),
         )
-    try:
-        return AutoTokenizer.from_pretrained(found, trust_remote_code=False)
-    except Exception as error:  # each kind of broken file raises its own
-        raise StartupError(f"cannot load the tokenizer in {found}: {error}") from error
+        bos = self._tokenizer.bos_token
+        has_bos = self.template.writes_bos or (bos and text.startswith(bos))
+        return self._encode(text, add_special_tokens=not has_bos)
+
+    def _encode_segments(self, request: EncodeRequest) -> tuple[list[int], int]:
+        """The tokenizer's own truncation is a setting, which other threads would see."""
+        backend, is_pair = self._tokenizer.backend_tokenizer, request.HasField("pair")
+        texts = [request.pair.first, request.pair.second] if is_pair else [request.text]
+        segments = backend.encode_batch(texts, add_special_tokens=False)
+        if request.truncate:
+            room = max(request.max_tokens - backend.num_special_tokens_to_add(is_pair), 0)
+            # The shorter text may take half of the room, and the longer one takes the rest.
+            for rank, segment in enumerate(sorted(segments, key=len)):
+                segment.truncate(room // (len(segments) - rank))
+                room -= len(segment)
+        joined = backend.post_process(*segments)
+        types = joined.type_ids
+        return joined.ids, types.index(1) if is_pair and 1 in types else 0

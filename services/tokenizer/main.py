@@ -2,60 +2,82 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
 
 from radixmesh import links
-from radixmesh.arrays import pack
+from radixmesh.errors import StartupError
+from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
-from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeRequest, EncodeResponse
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
-from radixmesh.services.tokenizer.encoder import Encoder, PromptError
+from radixmesh.services.tokenizer.encoder import Encoder
+from radixmesh.services.tokenizer.templates import BrokenTemplateError, PromptError
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
 
 _INLINE_BYTES = 2048
 """A longer prompt is encoded in a thread, so that it holds up no short one."""
+_CHAT_THREADS = 4
 
 
 class Tokenizer(TokenizerServicer):
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._encoder = Encoder(settings)
+        self._chat_threads = ThreadPoolExecutor(_CHAT_THREADS)
+
+    async def warm_up(self) -> None:
+        """Compile the template, which no request should wait for."""
+        greeting = pb.Conversation(messages_json=b'[{"role": "user", "content": "Hello"}]')
+        try:
+            await self._encode(pb.EncodeRequest(conversation=greeting))
+        except PromptError as error:
+            if isinstance(error, BrokenTemplateError) and self._settings.chat_template:
+                raise StartupError(f"{self._settings.chat_template}: {error}") from None
 
     async def Watch(
-        self, hello: Hello, context: grpc.aio.ServicerContext[Hello, Hello]
-    ) -> AsyncIterator[Hello]:
-        yield Hello(protocol=links.PROTOCOL)
+        self, hello: Hello, context: grpc.aio.ServicerContext[Hello, pb.TokenizerHello]
+    ) -> AsyncIterator[pb.TokenizerHello]:
+        yield pb.TokenizerHello(
+            hello=Hello(protocol=links.PROTOCOL),
+            path=self._settings.tokenizer_path or self._settings.model_path,
+            has_chat_template=self._encoder.template is not None,
+        )
         await asyncio.Future()
 
     async def Encode(
         self,
-        request: EncodeRequest,
-        context: grpc.aio.ServicerContext[EncodeRequest, EncodeResponse],
-    ) -> EncodeResponse:
+        request: pb.EncodeRequest,
+        context: grpc.aio.ServicerContext[pb.EncodeRequest, pb.EncodeResponse],
+    ) -> pb.EncodeResponse:
         try:
-            if request.ByteSize() <= _INLINE_BYTES:
-                ids = self._encoder.encode(request)
-            else:
-                ids = await asyncio.to_thread(self._encoder.encode, request)
+            return await self._encode(request)
         except PromptError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        fits = len(ids) <= request.max_tokens
-        return EncodeResponse(ids=pack(ids) if fits else b"", count=len(ids))
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+
+    async def Decode(
+        self,
+        request: pb.DecodeRequest,
+        context: grpc.aio.ServicerContext[pb.DecodeRequest, pb.DecodeResponse],
+    ) -> pb.DecodeResponse:
+        return pb.DecodeResponse(text=await asyncio.to_thread(self._encoder.decode, request))
+
+    async def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        is_chat = request.HasField("conversation")
+        if not is_chat and request.ByteSize() <= _INLINE_BYTES:
+            return self._encoder.encode(request)
+        threads = self._chat_threads if is_chat else None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, self._encoder.encode, request)
 
 
 async def serve(settings: Settings) -> None:
     with phase("load tokenizer"):
-        encoder = Encoder(settings)
-        # First calls configure the tokenizer, which threads must not race to do, and compile the
-        # template, which no request should wait for.
-        encoder.encode(EncodeRequest(text="Hello"))
-        with suppress(PromptError):
-            greeting = Conversation(messages_json=b'[{"role": "user", "content": "Hello"}]')
-            encoder.encode(EncodeRequest(conversation=greeting))
+        tokenizer = Tokenizer(settings)
+        await tokenizer.warm_up()
     freeze_heap()
-    register = partial(add_TokenizerServicer_to_server, Tokenizer(encoder))
+    register = partial(add_TokenizerServicer_to_server, tokenizer)
     async with links.listen(settings.tokenizer_address, register):
         await asyncio.Future()

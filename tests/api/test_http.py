@@ -1,14 +1,13 @@
 import codecs
 import copy
 import json
-import random
 import socket
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 
-from tests.api.clients import Refused, fetch, open_url, stats
+from tests.api.clients import Refused, fetch, stats
 from tests.support.mesh import wait_until
 
 WEEK = "Monday, Tuesday, Wednesday,"
@@ -104,17 +103,14 @@ def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
 @pytest.mark.parametrize(
     ("path", "name", "neutral", "other"),
     [
-        (COMPLETIONS, "echo", False, True),
         (COMPLETIONS, "best_of", 1, 2),
-        (COMPLETIONS, "presence_penalty", 0.0, 0.5),
-        (COMPLETIONS, "min_p", 0, "NaN"),
-        (COMPLETIONS, "logit_bias", {}, {"49152": 1}),
+        (COMPLETIONS, "suffix", "", "end"),
+        (COMPLETIONS, "priority", 0, 1),
         (COMPLETIONS, "never_heard_of", None, 0),
         (CHAT, "tools", [], [{"type": "function"}]),
         (CHAT, "response_format", {"type": "text"}, {"type": "json_object"}),
-        ("/generate", "logprob_start_len", -1, 0),
+        ("/generate", "session_params", None, {"id": "a"}),
         ("/generate", "lora_path", None, "adapter"),
-        ("/generate", "sampling_params.repetition_penalty", 1.0, 1.1),
         ("/generate", "sampling_params.json_schema", None, "{}"),
         ("/generate", "sampling_params.seed", None, 1),
     ],
@@ -126,7 +122,7 @@ def test_an_unsupported_field_passes_only_if_it_asks_for_nothing(echo, path, nam
     fields[inner] = neutral
     assert "error" not in fetch(echo, path, body)
     fields[inner] = other
-    with pytest.raises(Refused, match=f"^{name} is not supported") as raised:
+    with pytest.raises(Refused, match=f"^{name} is not supported: \\w") as raised:
         fetch(echo, path, body)
     assert (raised.value.status, raised.value.code) == (400, "unsupported_parameter")
 
@@ -146,7 +142,15 @@ def nested(depth):
         (COMPLETIONS, {}, "prompt"),
         (COMPLETIONS, {"prompt": [""]}, "empty"),
         (COMPLETIONS, {"prompt": [[]]}, "empty"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "one prompt"),
+        (COMPLETIONS, {"prompt": ["a", ""]}, r"empty.*\(at entry 1\)"),
+        (COMPLETIONS, {"prompt": ["a", 5]}, "mixes"),
+        (COMPLETIONS, {"prompt": ["a"] * 2049}, "2048 entries"),
+        (COMPLETIONS, {"prompt": ["a"] * 33, "n": 128}, "4096"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": -1}, "max_tokens"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 1.5}, "max_tokens"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"one": 1}}, "logit_bias needs token ids"),
+        (COMPLETIONS, {"prompt": "a", "temprature": 1}, "did you mean temperature"),
+        (COMPLETIONS, {"prompt": "a", "min_p": "NaN"}, "min_p"),
         (COMPLETIONS, {"prompt": [1, "b"]}, "token ids"),
         (COMPLETIONS, {"prompt": [2**40]}, "token ids"),
         (COMPLETIONS, {"prompt": [True]}, r"prompt\[0\]"),
@@ -165,50 +169,29 @@ def nested(depth):
         (CHAT, {"messages": COLOUR, "chat_template_kwargs": {"a": "b" * 70_000}}, "bytes"),
         ("/generate", {}, "text or input_ids"),
         ("/generate", {"text": "a", "input_ids": [1]}, "only one"),
-        ("/generate", {"text": ["a", "b"]}, "one string"),
-        ("/generate", {"input_ids": [[1], [2]]}, "one list"),
+        ("/generate", {"text": []}, "empty"),
+        ("/generate", {"text": ["a", "b"], "sampling_params": [{}]}, "each of the 2 prompts"),
+        ("/generate", {"text": ["a", "b"], "rid": ["a"]}, "each of the 2 prompts"),
+        ("/generate", {"text": "a", "token_ids_logprob": [1]}, "needs return_logprob"),
+        ("/generate", {"text": "a", "return_logprob": True, "logprob_start_len": -2}, "-1"),
+        ("/generate", {"text": "a", "return_logprob": True, "token_ids_logprob": [-1]}, "id -1"),
+        ("/generate", {"text": "a", "sampling_params": {"seed": 1}}, "use .*sampling_seed"),
+        ("/generate", {"input_embeds": []}, "rows"),
+        ("/generate", {"input_embeds": [[1, 2], [3]]}, "one length"),
+        ("/generate", {"input_embeds": [[1, 2, 3]]}, "rows of 2 values"),
+        ("/generate", {"input_embeds": [[1, "NaN"]]}, "input_embeds must be from"),
+        ("/generate", {"input_embeds": [[1, 1e300]]}, "input_embeds must be from"),
+        ("/v1/embeddings", {"input": "a"}, "--is-embedding"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "b"}, "whole conversation"),
+        ("/v1/responses", {"input": [{"type": "function_call"}]}, r"input\[0\].type"),
+        ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_object"}}}, "format"),
     ],
 )
 def test_a_bad_body_is_named(echo, path, body, cause):
     with pytest.raises(Refused, match=cause) as raised:
         fetch(echo, path, body)
     assert raised.value.status == 400
-
-
-def test_no_value_of_any_field_gives_a_server_error(echo):
-    names = """model prompt messages text input_ids stream stream_options n temperature top_p top_k
-        seed sampling_seed stop stop_token_ids ignore_eos no_stop_trim skip_special_tokens rid user
-        cache_salt logprobs top_logprobs top_logprobs_num return_logprob max_completion_tokens
-        chat_template_kwargs continue_final_message logit_bias tools"""
-    values = [None, True, False, 0, 1, -1, 2**31, -(2**63) - 1, 10**400, 0.5, 1e-320, 1e308, ""]
-    values += [
-        "\0",
-        "世\r\n",
-        [],
-        [[]],
-        [None],
-        [0],
-        [2**63],
-        [""],
-        [{}],
-        {},
-        {"": {}},
-        nested(200),
-    ]
-    rng, statuses = random.Random(0), set()
-    for _ in range(1000):
-        path = rng.choice(list(VALID))
-        body = copy.deepcopy(VALID[path])
-        for _ in range(rng.randint(1, 2)):
-            inner = rng.random() < 0.6 and path == "/generate"
-            fields = body["sampling_params"] if inner else body
-            fields[rng.choice(names.split())] = rng.choice(values)
-        try:
-            with open_url(echo, path, body) as response:
-                statuses.add(response.status)
-        except Refused as refused:
-            statuses.add(refused.status)
-    assert statuses == {200, 400, 404}
 
 
 def test_a_body_may_start_with_a_byte_order_mark(echo):

@@ -29,7 +29,7 @@ def long_stream(front):
 def test_services_start_in_any_order_and_streams_outlive_each(dummy):
     with (
         Front(dummy, step_seconds=0.005, start=["gateway"]) as front,
-        ThreadPoolExecutor(12) as pool,
+        ThreadPoolExecutor(2 * len(PROTOCOLS)) as pool,
     ):
         for service in "detokenizer", "tokenizer", "scheduler":
             assert wait_until(lambda: health(front.url)) == 503
@@ -54,7 +54,7 @@ def test_services_start_in_any_order_and_streams_outlive_each(dummy):
             wait_until(lambda: health(front.url) == 503)
             arriving = start(200)
             front.start(service)
-            assert [each.result() for each in running + arriving] == [expected] * 12
+            assert [each.result() for each in running + arriving] == [expected] * 2 * len(PROTOCOLS)
         assert front.log().count("continuing") == 2
         assert "Traceback" not in front.log()
 

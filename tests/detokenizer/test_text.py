@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from radixmesh.errors import StartupError
 from radixmesh.services.detokenizer.pieces import load_pieces, pieces_of
-from radixmesh.services.detokenizer.text import TextStream
+from radixmesh.services.detokenizer.text import Stops, TextStream
 from radixmesh.settings import Settings
 from radixmesh.vocabulary import generated_tokenizer
 
@@ -111,7 +111,7 @@ def test_stop_strings_match_their_definition_and_hold_back_no_more_than_they_mus
         words = [word(3) for _ in range(rng.randint(1, 10))]
         stops = [word(7) for _ in range(rng.randint(1, 3))]
         include_stop = rng.random() < 0.3
-        stream = TextStream([word.encode() for word in words], stops, include_stop)
+        stream = TextStream([word.encode() for word in words], Stops(stops, [], include_stop))
         text = ""
         for count in range(1, len(words) + 1):
             text += stream.feed([count - 1])
@@ -127,6 +127,6 @@ def test_stop_strings_match_their_definition_and_hold_back_no_more_than_they_mus
 
 
 def test_a_stop_string_may_arrive_byte_by_byte():
-    stream = TextStream(BYTES, ["界!"])
+    stream = TextStream(BYTES, Stops(["界!"]))
     assert "".join(stream.feed([byte]) for byte in "世界?世界!".encode()) == "世界?世"
     assert stream.matched == "界!"

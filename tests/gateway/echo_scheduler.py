@@ -4,8 +4,10 @@ Run as `python -m tests.gateway.echo_scheduler ADDRESS VOCAB_SIZE CONTEXT STEP_S
 """
 
 import asyncio
+import random
 import sys
 import time
+from array import array
 from contextlib import suppress
 
 import uvloop
@@ -13,7 +15,7 @@ import uvloop
 from radixmesh import links
 from radixmesh.arrays import unpack
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
-from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo, Sampling
+from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo, Sampling, TokenLogprobs
 from radixmesh.mesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 from radixmesh.startup import freeze_heap
 
@@ -21,10 +23,17 @@ END_TOKEN = 2
 CACHED_TOKENS = 1
 REFUSED_SEED = 429
 """A sequence with this seed finds the queue full."""
+UNEVEN_SEEDS = range(1000, 2000)
+"""A sequence with one of these gets a random number of tokens in each step."""
+HIDDEN_SIZE = 2
 
 
 def logprob_at(position):
     return -(position % 64) / 8
+
+
+def state_at(position):
+    return [position, 0.5]
 
 
 class Echo:
@@ -33,33 +42,66 @@ class Echo:
         self.prompt = memoryview(sequence.prompt).cast("i")
         self.length = len(unpack(sequence.output))
         self.max_tokens = sequence.max_tokens
+        self.min_tokens = sequence.min_tokens
         self.stop_ids = sequence.stop_token_ids[:]
         sampling = sequence.sampling
         self.top = sampling.top_logprobs if sampling.HasField("top_logprobs") else None
+        self.chosen = len(sampling.chosen_ids)
+        self.scored = sequence.prompt_logprobs_start or len(self.prompt)
+        has_states = sequence.HasField("hidden_states_start")
+        self.states = sequence.hidden_states_start if has_states else None
+        self.pace = random.Random(sampling.seed) if sampling.seed in UNEVEN_SEEDS else None
         self.started = False
+
+    def advance(self, progress, ids, tokens):
+        """Score some of the prompt, or add a token. Returns whether the sequence has ended."""
+        if not self.started:
+            self.started = True
+            progress.started.add(id=self.id, cached_tokens=CACHED_TOKENS + self.length)
+        if self.scored < len(self.prompt):
+            positions = range(self.scored, len(self.prompt))[: 3 if self.pace else 512]
+            logprobs = [self.logprobs(self.prompt[at], at) for at in positions]
+            progress.readouts.add(id=self.id, start=self.scored, prompt_logprobs=logprobs)
+            self.scored += len(positions)
+            return False
+        if self.states is not None:
+            positions = range(self.states, len(self.prompt) + self.length)
+            floats = array("f", [value for at in positions for value in state_at(at)]).tobytes()
+            progress.readouts.add(id=self.id, start=self.states, hidden_states=floats)
+            self.states += len(positions)
+        stopped = False
+        if self.max_tokens:
+            ids.append(self.id)
+            tokens.append(token := self.prompt[self.length % len(self.prompt)])
+            if self.top is not None:
+                progress.logprobs.append(self.logprobs(token, self.length))
+            stopped = token in self.stop_ids and self.length >= self.min_tokens
+            self.length += 1
+        if ended := stopped or self.length >= self.max_tokens:
+            reason = pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH
+            progress.ended.add(id=self.id, reason=reason)
+        return ended
+
+    def logprobs(self, token, position):
+        logprob = logprob_at(position)
+        return TokenLogprobs(
+            logprob=logprob,
+            top_ids=[token, *range(100, 120)][: self.top],
+            top_logprobs=[logprob, *[float("-inf")] * 20][: self.top],
+            chosen_logprobs=[logprob - 1] * self.chosen,
+        )
 
 
 def step(echoes):
-    """Advance each of `echoes` by a token, and drop those that end."""
-    progress, token_ids = pb.Progress(sequence_ids=echoes), []
+    """Advance each of `echoes`, and drop those that end."""
+    progress, ids, tokens = pb.Progress(), [], []
     for echo in list(echoes.values()):
-        token_ids.append(token := echo.prompt[echo.length % len(echo.prompt)])
-        if not echo.started:
-            echo.started = True
-            progress.started.add(id=echo.id, cached_tokens=CACHED_TOKENS + echo.length)
-        if echo.top is not None:
-            logprob = logprob_at(echo.length)
-            progress.logprobs.add(
-                logprob=logprob,
-                top_ids=[token, *range(100, 120)][: echo.top],
-                top_logprobs=[logprob, *[float("-inf")] * 20][: echo.top],
-            )
-        echo.length += 1
-        if (stopped := token in echo.stop_ids) or echo.length >= echo.max_tokens:
-            reason = pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH
-            progress.ended.add(id=echo.id, reason=reason)
-            del echoes[echo.id]
-    progress.token_ids.extend(token_ids)
+        for _ in range(echo.pace.choice([0, 1, 1, 2, 8, 1000])) if echo.pace else (0,):
+            if echo.advance(progress, ids, tokens):
+                del echoes[echo.id]
+                break
+    progress.sequence_ids.extend(ids)
+    progress.token_ids.extend(tokens)
     return progress
 
 
@@ -120,6 +162,7 @@ def greeting(vocab_size, context, weights_id="echo"):
         path="echo",
         weights_id=weights_id,
         vocab_size=vocab_size,
+        hidden_size=HIDDEN_SIZE,
         context_length=context,
         end_token_ids=[END_TOKEN],
         default_sampling=Sampling(temperature=1, top_p=1),

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,12 +11,15 @@ from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.services.detokenizer.filter import Filter
 from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError, Reason
-from radixmesh.services.gateway.generation import Generation, Mailbox, Output
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.generation import Mailbox
 from radixmesh.services.gateway.ledger import Ledger
-from radixmesh.services.gateway.request import Draft, ServedModel, set_prompt, validate
+from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.output import Output
 from radixmesh.settings import Settings
-from tests.gateway.echo_scheduler import Echo, greeting, step
+from tests.gateway.echo_scheduler import HIDDEN_SIZE, UNEVEN_SEEDS, Echo, greeting, step
 
 MODEL = ServedModel(greeting(256, 4096), Settings())
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -24,7 +28,7 @@ PIECES = Pieces(BYTES, [b"" if byte < b" " else byte for byte in BYTES])
 
 class Link:
     def __init__(self, ledger):
-        self.filter, self.echoes = Filter(PIECES), {}
+        self.filter, self.echoes = Filter(PIECES, HIDDEN_SIZE), {}
         self.orders, self.onward, self.updates, self.texts = (deque() for _ in range(4))
         self.ledger = ledger
         ledger.connect(self.orders.append)
@@ -52,26 +56,38 @@ class Link:
 def random_draft(rng):
     prompt = list("".join(rng.choices("ab世🙂\x01", k=rng.randint(1, 12))).encode())
     prompt.insert(rng.randint(0, len(prompt)), rng.choice([2, 97, 0xE4, 0xFF]))
+    scored, states = rng.random() < 0.6, rng.random() < 0.4
     return Draft(
         names={},
         chunks_per_second=rng.choice([0, 1, 10]),
+        stream_interval=rng.choice([1, 1, 4]),
         prompt=pack(prompt),
-        max_tokens=rng.randint(1, 60),
+        n=rng.choice([1, 1, 2]),
+        seed=rng.choice([0, rng.choice(UNEVEN_SEEDS[:-1])]),
+        max_tokens=(max_tokens := rng.choice([0, *range(1, 60, 7)])),
+        min_tokens=rng.choice([0, rng.randint(0, max_tokens)]),
         stop=["".join(rng.choices("ab世", k=rng.randint(2, 4))) for _ in range(rng.randint(0, 2))],
+        stop_patterns=rng.choice([[], [], ["a[^a]+a"], ["🙂{2}", "bb$"]]),
         ignore_eos=rng.random() < 0.5,
         include_stop=rng.random() < 0.3,
         keep_special_tokens=rng.random() < 0.3,
-        top_logprobs=rng.choice([None, 0, 2]),
+        top_logprobs=rng.choice([0, 2]) if scored else None,
+        chosen_ids=rng.choice([[], [97]]) if scored else [],
+        prompt_logprobs_start=rng.choice([None, 1, 5]) if scored else None,
+        hidden_states=states,
+        prompt_hidden_states=states and rng.random() < 0.5,
+        prompt_readouts_once=rng.random() < 0.5,
     )
 
 
 def accept(ledger, draft, mailbox):
-    order = validate(draft, MODEL)
-    set_prompt(order, draft.prompt, draft, MODEL)
-    generation = Generation("", order, None, mailbox.notify)
-    generation.prompt_tokens = len(draft.prompt) // 4
-    ledger.add(generation)
-    return generation
+    gateway = Gateway(SimpleNamespace(ledger=ledger, model=MODEL), None)
+    return {generation: [] for generation in gateway.submit(draft, mailbox)}
+
+
+def readouts(generation):
+    about_prompt = generation.unscored_piece, generation.prompt_logprobs, generation.prompt_states
+    return generation.cached_tokens, about_prompt
 
 
 def run(drafts, rng, break_chance):
@@ -82,19 +98,19 @@ def run(drafts, rng, break_chance):
         if rng.random() < break_chance and all(each.breaks < 3 for each in outputs):
             ledger.disconnect()
             if waiting:
-                outputs[accept(ledger, waiting.popleft(), mailbox)] = []
+                outputs |= accept(ledger, waiting.popleft(), mailbox)
             link = Link(ledger)
         if waiting and rng.random() < 0.1:
-            outputs[accept(ledger, waiting.popleft(), mailbox)] = []
+            outputs |= accept(ledger, waiting.popleft(), mailbox)
         if mailbox and rng.random() < 0.3:
             generation = mailbox.pop()
             outputs[generation].append(generation.take())
         link.move(rng.randrange(5), now)
-    assert ledger.prompt_bytes == 0
+    assert ledger.held_bytes == 0
     for parts in outputs.values():
         assert [part.offset for part in parts] == [0, *(part.end for part in parts[:-1])]
         assert [bool(part.finish) for part in parts] == [False] * (len(parts) - 1) + [True]
-    return [(Output.join(parts), each.cached_tokens) for each, parts in outputs.items()]
+    return [(Output.join(parts), readouts(each)) for each, parts in outputs.items()]
 
 
 def test_broken_links_and_any_chunking_change_no_output():
@@ -106,7 +122,7 @@ def test_broken_links_and_any_chunking_change_no_output():
 
 def test_a_request_that_only_ever_sees_broken_links_fails():
     ledger = Ledger()
-    generation = accept(ledger, random_draft(random.Random(0)), Mailbox())
+    (generation,) = accept(ledger, Draft(names={}, prompt=pack([97])), Mailbox())
     for _ in range(limits.BREAKS_WITHOUT_PROGRESS):
         assert generation.error is None
         Link(ledger)

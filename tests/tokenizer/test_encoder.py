@@ -5,10 +5,12 @@ import pytest
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
+from radixmesh.arrays import unpack
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeRequest
 from radixmesh.services.detokenizer.pieces import load_pieces
-from radixmesh.services.tokenizer.encoder import Encoder, PromptError
+from radixmesh.services.tokenizer.encoder import Encoder
+from radixmesh.services.tokenizer.templates import PromptError
 from radixmesh.settings import Settings
 
 WEEK = "Monday, Tuesday, Wednesday,"
@@ -25,7 +27,11 @@ def chat(encoder, messages, /, go_on=False, **variables):
         template_args_json=json.dumps(variables).encode(),
         continue_final_message=go_on,
     )
-    return encoder.encode(EncodeRequest(conversation=conversation))
+    return ids_of(encoder, conversation=conversation)
+
+
+def ids_of(encoder, **request):
+    return unpack(encoder.encode(EncodeRequest(**request)).ids).tolist()
 
 
 def encoder_of(folder, **settings):
@@ -55,7 +61,7 @@ def test_a_chat_gets_one_bos_and_plain_text_gets_its_own(copy):
     encoder = encoder_of(folder)
     ids = chat(encoder, COLOUR)
     assert (len(ids), ids[:2]) == (34, [1, 9690])
-    ids = encoder.encode(EncodeRequest(text=WEEK))
+    ids = ids_of(encoder, text=WEEK)
     assert (len(ids), ids[0]) == (7, 1)
 
 
@@ -76,8 +82,8 @@ def test_a_message_is_no_template_and_variables_are_no_options(copy):
     folder = copy(chat_template="{{ messages[0].content }}{{ mood }}")
     encoder = encoder_of(folder)
     ids = chat(encoder, [{"role": "user", "content": "{{ 6 * 7 }}"}], mood="!")
-    assert ids == encoder.encode(EncodeRequest(text="{{ 6 * 7 }}!"))
-    for name in "chat_template", "tokenize", "messages":
+    assert ids == ids_of(encoder, text="{{ 6 * 7 }}!")
+    for name in "chat_template", "add_generation_prompt", "messages":
         with pytest.raises(PromptError, match=name):
             chat(encoder, COLOUR, **{name: "x"})
 
@@ -97,7 +103,7 @@ def test_dummy_weights_get_a_tokenizer_of_the_full_vocabulary(tmp_path):
     pieces = load_pieces(Settings(model_path=str(tmp_path), load_format="dummy")).visible
     assert len(set(pieces) - {b""}) == 20000
     text = "Grüße to the 世界"
-    assert b"".join(pieces[i] for i in encoder.encode(EncodeRequest(text=text))) == text.encode()
+    assert b"".join(pieces[i] for i in ids_of(encoder, text=text)) == text.encode()
     assert b"".join(pieces[i] for i in chat(encoder, COLOUR)) == b"user: Name a colour.\nassistant:"
 
 

@@ -94,6 +94,7 @@ class TextOptions(_message.Message):
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     SKIP_TEXT_FIELD_NUMBER: _builtins.int
     CHUNKS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    STOP_PATTERNS_FIELD_NUMBER: _builtins.int
     include_stop: _builtins.bool
     """Keep the stop string, or the text of the stop token."""
     keep_special_tokens: _builtins.bool
@@ -105,6 +106,12 @@ class TextOptions(_message.Message):
     """
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def stop_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Regular expressions that radixmesh/patterns.py accepts. Neither they nor the stop strings end a
+        sequence before its min_tokens.
+        """
+
     def __init__(
         self,
         *,
@@ -113,10 +120,11 @@ class TextOptions(_message.Message):
         keep_special_tokens: _builtins.bool = ...,
         skip_text: _builtins.bool = ...,
         chunks_per_second: _builtins.int = ...,
+        stop_patterns: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_strings", b"stop_strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -152,7 +160,7 @@ Global___TextUpdates: _TypeAlias = TextUpdates  # noqa: Y015
 
 @_typing.final
 class TextChunk(_message.Message):
-    """A sequence's next tokens, with exactly the text that they release."""
+    """A sequence's next tokens, if it has any, with exactly the text that they release."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -163,10 +171,22 @@ class TextChunk(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    UNSCORED_PIECE_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     text: _builtins.str
     stop_string: _builtins.str
-    """With END_REASON_STOP_STRING, the string that matched."""
+    """With END_REASON_STOP_STRING, the string or pattern that matched."""
+    unscored_piece: _builtins.bytes
+    """With `started`: the piece of the prompt's token before prompt_logprobs_start."""
+    hidden_states: _builtins.bytes
+    """Floats: the states asked for, up to the one from which this chunk's last token was drawn. So
+    the count of tokens tells where to continue. Without output, they come with `ended`.
+    """
+    pooled: _builtins.bytes
+    """As in Readout."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -181,6 +201,10 @@ class TextChunk(_message.Message):
     def ended(self) -> _scheduler_pb2.Ended:
         """Set on its last chunk."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]:
+        """The next of the prompt's tokens that the sequence asked to have scored."""
+
     def __init__(
         self,
         *,
@@ -191,10 +215,14 @@ class TextChunk(_message.Message):
         started: _scheduler_pb2.Started | None = ...,
         ended: _scheduler_pb2.Ended | None = ...,
         stop_string: _builtins.str = ...,
+        prompt_logprobs: _abc.Iterable[Global___ScoredToken] | None = ...,
+        unscored_piece: _builtins.bytes = ...,
+        hidden_states: _builtins.bytes = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "id", b"id", "logprobs", b"logprobs", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,14 +237,17 @@ class ScoredToken(_message.Message):
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     TEXT_OFFSET_FIELD_NUMBER: _builtins.int
+    CHOSEN_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.bytes
     logprob: _builtins.float
     """Always finite."""
     text_offset: _builtins.int
-    """How many characters the sequence's earlier output tokens made. Not set in `top`."""
+    """How many characters the sequence's earlier output tokens made. Only for an output token."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]: ...
+    @_builtins.property
+    def chosen(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]: ...
     def __init__(
         self,
         *,
@@ -225,10 +256,11 @@ class ScoredToken(_message.Message):
         logprob: _builtins.float = ...,
         top: _abc.Iterable[Global___ScoredToken] | None = ...,
         text_offset: _builtins.int = ...,
+        chosen: _abc.Iterable[Global___ScoredToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob", b"logprob", "piece", b"piece", "text_offset", b"text_offset", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "id", b"id", "logprob", b"logprob", "piece", b"piece", "text_offset", b"text_offset", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

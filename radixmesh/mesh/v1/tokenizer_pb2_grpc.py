@@ -38,12 +38,17 @@ class TokenizerStub:
         self.Watch = channel.unary_stream(
                 '/radixmesh.mesh.v1.Tokenizer/Watch',
                 request_serializer=radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.SerializeToString,
-                response_deserializer=radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.FromString,
+                response_deserializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.TokenizerHello.FromString,
                 _registered_method=True)
         self.Encode = channel.unary_unary(
                 '/radixmesh.mesh.v1.Tokenizer/Encode',
                 request_serializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString,
+                _registered_method=True)
+        self.Decode = channel.unary_unary(
+                '/radixmesh.mesh.v1.Tokenizer/Decode',
+                request_serializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeResponse.FromString,
                 _registered_method=True)
 
 
@@ -64,18 +69,29 @@ class TokenizerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Decode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TokenizerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.FromString,
-                    response_serializer=radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.SerializeToString,
+                    response_serializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.TokenizerHello.SerializeToString,
             ),
             'Encode': grpc.unary_unary_rpc_method_handler(
                     servicer.Encode,
                     request_deserializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeRequest.FromString,
                     response_serializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Decode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Decode,
+                    request_deserializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeRequest.FromString,
+                    response_serializer=radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -104,7 +120,7 @@ class Tokenizer:
             target,
             '/radixmesh.mesh.v1.Tokenizer/Watch',
             radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.SerializeToString,
-            radixmesh_dot_mesh_dot_v1_dot_common__pb2.Hello.FromString,
+            radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.TokenizerHello.FromString,
             options,
             channel_credentials,
             insecure,
@@ -132,6 +148,33 @@ class Tokenizer:
             '/radixmesh.mesh.v1.Tokenizer/Encode',
             radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeRequest.SerializeToString,
             radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.mesh.v1.Tokenizer/Decode',
+            radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
+            radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2.DecodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

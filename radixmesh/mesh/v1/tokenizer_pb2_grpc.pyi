@@ -32,18 +32,20 @@ class TokenizerStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TokenizerAsyncStub: ...
-    Watch: _grpc.UnaryStreamMultiCallable[_common_pb2.Hello, _common_pb2.Hello]
+    Watch: _grpc.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]
     """Greets, and stays open while the tokenizer serves."""
     Encode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]
     """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+    Decode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]
 
 @_typing.type_check_only
 class TokenizerAsyncStub(TokenizerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Watch: _aio.UnaryStreamMultiCallable[_common_pb2.Hello, _common_pb2.Hello]  # type: ignore[assignment]
+    Watch: _aio.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]  # type: ignore[assignment]
     """Greets, and stays open while the tokenizer serves."""
     Encode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]  # type: ignore[assignment]
     """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+    Decode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]  # type: ignore[assignment]
 
 class TokenizerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -51,7 +53,7 @@ class TokenizerServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _common_pb2.Hello,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_common_pb2.Hello], _abc.AsyncIterator[_common_pb2.Hello]]:
+    ) -> _typing.Union[_abc.Iterator[_tokenizer_pb2.TokenizerHello], _abc.AsyncIterator[_tokenizer_pb2.TokenizerHello]]:
         """Greets, and stays open while the tokenizer serves."""
 
     @_abc_1.abstractmethod
@@ -61,5 +63,12 @@ class TokenizerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.EncodeResponse, _abc.Awaitable[_tokenizer_pb2.EncodeResponse]]:
         """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+
+    @_abc_1.abstractmethod
+    def Decode(
+        self,
+        request: _tokenizer_pb2.DecodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.DecodeResponse, _abc.Awaitable[_tokenizer_pb2.DecodeResponse]]: ...
 
 def add_TokenizerServicer_to_server(servicer: TokenizerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

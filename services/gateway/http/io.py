@@ -1,57 +1,33 @@
 """What all HTTP routes share: reading a body, errors, and event streams."""
 
 import codecs
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from radixmesh.services.gateway import limits
-from radixmesh.services.gateway.errors import ApiError, Reason, unsupported
-from radixmesh.services.gateway.gateway import Stream
-from radixmesh.services.gateway.generation import Output
+from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.generation import Generation
+from radixmesh.services.gateway.output import Output
+from radixmesh.services.gateway.stream import Stream
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = dict[str, dict[str, Handler]]
-"""By path, then by method."""
+"""By path, then by method. A path that ends in a slash stands for all below it."""
 
-Body = TypeVar("Body", bound=msgspec.Struct)
+DONE = b"data: [DONE]\n\n"
 
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_WRITE_BYTES = 1 << 16
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
-
-
-class Schema(Generic[Body]):
-    """The fields of a JSON object: those of `struct`, and those that we do not support.
-
-    `neutral` has, for each of the latter, the values that ask for nothing, which are let through.
-    """
-
-    def __init__(self, struct: type[Body], neutral: Mapping[str, tuple[object, ...]]) -> None:
-        self._struct = struct
-        self._neutral = neutral
-        self._known = frozenset(struct.__struct_fields__)
-
-    def parse(self, fields: dict[str, Any], prefix: str = "") -> Body:
-        for name in sorted(fields.keys() - self._known):
-            neutral = self._neutral.get(name, ())
-            if fields[name] is not None and fields[name] not in neutral:
-                advice = f"leave it out, or send {_encode(neutral[0]).decode()}" if neutral else ""
-                raise unsupported(prefix + name, advice)
-        try:
-            return msgspec.convert(fields, self._struct)
-        except msgspec.ValidationError as error:
-            complaint, _, path = str(error).partition(" - at `$.")
-            param = prefix + path.rstrip("`") if path else None
-            message = f"{param or prefix.rstrip('.') or 'the request'}: {complaint}"
-            raise ApiError(Reason.INVALID_VALUE, message, param) from None
 
 
 async def read_object(request: web.BaseRequest) -> dict[str, Any]:
@@ -69,11 +45,6 @@ async def read_object(request: web.BaseRequest) -> dict[str, Any]:
         raise ApiError(Reason.INVALID_REQUEST, f"the body must be a JSON object: {error}") from None
 
 
-def as_list(stop: str | list[str] | None) -> list[str]:
-    """Clients send an empty string for no stop string."""
-    return [stop] if stop and isinstance(stop, str) else list(stop or ())
-
-
 def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=_encode(value), status=status, content_type="application/json")
 
@@ -82,32 +53,51 @@ def event(value: object) -> bytes:
     return b"data: " + _encode(value) + b"\n\n"
 
 
+def error_event(error: ApiError) -> bytes:
+    return event(_error_body(error))
+
+
 async def send_events(
-    request: web.BaseRequest, stream: Stream, render: Callable[[Output], bytes]
+    request: web.BaseRequest,
+    stream: Stream,
+    render: Callable[[Generation, Output], bytes],
+    ending: Callable[[], bytes] = lambda: DONE,
+    failure: Callable[[ApiError], bytes] = error_event,
 ) -> web.StreamResponse:
     """The status waits for the first token, so that every refusal is a plain HTTP error."""
-    output = await stream.next()
+    mailbox = stream.mailbox
+    await mailbox.wait()
+    events = render(*stream.take())
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
         try:
-            while not output.finish:
-                if events := render(output):
+            while stream.unfinished:
+                if events and (not mailbox or len(events) > _WRITE_BYTES):
                     await response.write(events)
-                output = await stream.next()
+                    events = b""
+                await mailbox.wait()
+                events += render(*stream.take())
         except ApiError as error:
-            await response.write_eof(event(_error_body(error)))
+            await response.write_eof(events + failure(error))
         else:
-            await response.write_eof(render(output) + b"data: [DONE]\n\n")
+            await response.write_eof(events + ending())
     return response
 
 
 def dispatcher(routes: Routes) -> Handler:
+    folders = [path for path in routes if path.endswith("/")]
+
+    def find(path: str) -> dict[str, Handler] | None:
+        found = routes.get(path.rstrip("/"))
+        return found or next((routes[each] for each in folders if path.startswith(each)), None)
+
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
-        methods = routes.get(request.path) or routes.get(request.path.rstrip("/"))
+        methods = find(request.path)
         try:
             if methods is None:
-                raise ApiError(Reason.ROUTE_NOT_FOUND, f"there is no route {request.raw_path!a}")
+                message = f"the route {request.raw_path[:200]!a} is not supported"
+                raise ApiError(Reason.ROUTE_NOT_FOUND, f"{message}: use one of {' '.join(routes)}")
             if (handler := methods.get(request.method)) is None:
                 raise ApiError(Reason.METHOD_NOT_ALLOWED, f"use {' or '.join(methods)}")
             if request.headers.get("Expect", "").lower() == "100-continue":

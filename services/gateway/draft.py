@@ -1,0 +1,122 @@
+"""A request as a protocol received it, before any default or check."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.errors import ApiError, invalid
+
+Task = Literal["generate", "embed", "classify"]
+
+
+class ToolCall(msgspec.Struct):
+    id: str
+    name: str
+    arguments_json: str
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+class Chat(msgspec.Struct):
+    messages: list[Message]
+    template_args: dict[str, Any] | None = None
+    continue_final_message: bool = False
+
+
+class Pair(msgspec.Struct):
+    first: str
+    second: str
+
+
+class Embeddings(msgspec.Struct):
+    rows: NDArray[np.float32]
+
+
+Prompt = str | Chat | Pair | Embeddings | bytes
+"""Bytes are an array of token ids."""
+
+
+class Draft(msgspec.Struct, kw_only=True):
+    """None is unset."""
+
+    names: Mapping[str, str]
+    """What the protocol calls those of the fields below that it spells differently."""
+    prompt: Prompt
+    task: Task = "generate"
+    request_id: str | None = None
+    model: str | None = None
+    n: int | None = None
+    cache_salt: str = ""
+    seconds_left: float | None = None
+    truncate: bool = False
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
+
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None
+    """For a wire format that prescribes one. Unlike max_tokens, it shrinks to fit the context."""
+    min_tokens: int | None = None
+    stop: Sequence[str] = ()
+    stop_patterns: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop: bool = False
+
+    top_logprobs: int | None = None
+    """Set, even to 0, to get logprobs."""
+    chosen_ids: Sequence[int] = ()
+    prompt_logprobs_start: int | None = None
+    """The first position to get a logprob: at least 1."""
+    hidden_states: bool = False
+    prompt_hidden_states: bool = False
+    prompt_readouts_once: bool = False
+    """Only choice 0 reports on the prompt."""
+
+    skip_text: bool = False
+    keep_special_tokens: bool = False
+    chunks_per_second: int = limits.SHARED_CHUNKS
+    stream_interval: int | None = None
+
+    def name(self, field: str) -> str:
+        return self.names.get(field, field)
+
+    def invalid(self, field: str, complaint: str) -> ApiError:
+        return invalid(self.name(field), complaint)
+
+
+def pack_ids(ids: Sequence[object], param: str) -> bytes:
+    try:
+        return struct.pack(f"<{len(ids)}i", *ids)
+    except struct.error:
+        raise invalid(param, "must hold only token ids of the vocabulary") from None
+
+
+def check_count(count: int, param: str, limit: int = limits.INPUTS) -> None:
+    """For a list that a protocol would take long to read, before it does."""
+    if not 1 <= count <= limit:
+        raise invalid(param, f"must have 1 to {limit} entries, not {count}")
+
+
+def check_parts(count: int, param: str) -> None:
+    if count > limits.MESSAGE_PARTS:
+        raise invalid(param, f"may have {limits.MESSAGE_PARTS} parts and tool calls in all")

@@ -1,0 +1,1 @@
+"""The HTTP APIs: OpenAI's and SGLang's."""

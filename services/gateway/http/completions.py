@@ -1,0 +1,146 @@
+"""OpenAI's completions and chat completions."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from radixmesh.arrays import unpack
+from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.generation import Generation, Request
+from radixmesh.services.gateway.http import io, logprobs
+from radixmesh.services.gateway.http.completion_bodies import (
+    CommonBody,
+    CompletionBody,
+    StreamOptions,
+    parse_chat,
+    parse_completion,
+)
+from radixmesh.services.gateway.http.schema import Json
+from radixmesh.services.gateway.output import Output, rows
+from radixmesh.services.gateway.stream import Stream
+
+
+def routes(gateway: Gateway) -> io.Routes:
+    async def complete(request: web.BaseRequest) -> web.StreamResponse:
+        body, drafts = parse_completion(await io.read_object(request))
+        async with Stream(gateway, drafts) as stream:
+            echoes = [await _text_of(gateway, draft) for draft in drafts] if body.echo else []
+            return await Completion(body, stream, echoes).send(request)
+
+    async def chat(request: web.BaseRequest) -> web.StreamResponse:
+        body, drafts = parse_chat(await io.read_object(request))
+        async with Stream(gateway, drafts) as stream:
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+            return await ChatCompletion(body, stream, kind).send(request)
+
+    return {"/v1/completions": {"POST": complete}, "/v1/chat/completions": {"POST": chat}}
+
+
+def usage(requests: Sequence[Request], output_tokens: int | None = None) -> Json:
+    if output_tokens is None:
+        output_tokens = sum(request.output_tokens for request in requests)
+    prompt_tokens = sum(request.prompt_tokens for request in requests)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": prompt_tokens + output_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in requests)},
+        "reasoning_tokens": 0,
+    }
+
+
+class Answer(ABC):
+    def __init__(self, body: CommonBody, stream: Stream, kind: str) -> None:
+        self._body = body
+        self._stream = stream
+        self._options = body.stream_options or StreamOptions()
+        first = stream.choices[0].request
+        self._head: Json = {
+            "id": first.id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": first.model.name,
+            "system_fingerprint": first.model.fingerprint,
+        }
+
+    async def send(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._body.stream:
+            return await io.send_events(request, self._stream, self._event, self._ending)
+        choices = [self._choice(*each) for each in await self._stream.whole()]
+        answer = {**self._head, "choices": choices, "usage": usage(self._stream.requests)}
+        return io.json_response(answer)
+
+    @abstractmethod
+    def _content(self, generation: Generation, output: Output) -> Json:
+        """A choice's text and logprobs."""
+
+    def _event(self, generation: Generation, output: Output) -> bytes:
+        news = output.text or output.logprobs or output.finish or self._body.return_token_ids
+        if output.offset and not news:
+            return b""
+        chunk = {**self._head, "choices": [self._choice(generation, output)]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = usage([generation.request], output.end)
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return io.event(chunk)
+
+    def _ending(self) -> bytes:
+        if not self._options.include_usage:
+            return io.DONE
+        last = {**self._head, "choices": [], "usage": usage(self._stream.requests)}
+        return io.event(last) + io.DONE
+
+    def _choice(self, generation: Generation, output: Output) -> Json:
+        choice = {"index": generation.place, **self._content(generation, output)}
+        choice["finish_reason"] = None
+        if self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+            if not output.offset:
+                choice["prompt_token_ids"] = unpack(generation.order.sequence.prompt).tolist()
+        if finish := output.finish:
+            reason = "abort" if finish.reason == "cancelled" else finish.reason
+            choice.update(finish_reason=reason, matched_stop=finish.matched)
+            if output.hidden_states:
+                states = rows(output.hidden_states, generation.request.model.hidden_size)
+                choice["hidden_states"] = states[-1].tolist()
+        return choice
+
+
+class Completion(Answer):
+    def __init__(self, body: CompletionBody, stream: Stream, echoes: Sequence[str]) -> None:
+        super().__init__(body, stream, "text_completion")
+        self._echoes = echoes
+        """Each prompt's text, if it is wanted."""
+        self._scored = body.logprobs is not None
+
+    def _content(self, generation: Generation, output: Output) -> Json:
+        echo = self._echoes[generation.place // (self._body.n or 1)] if self._echoes else ""
+        columns = logprobs.columns(output.logprobs, len(echo)) if self._scored else None
+        if output.offset or not self._echoes:
+            return {"text": output.text, "logprobs": columns}
+        if columns:
+            before = logprobs.echo_columns(
+                echo, generation.unscored_piece, generation.prompt_logprobs
+            )
+            columns = {name: before[name] + column for name, column in columns.items()}
+        return {"text": echo + output.text, "logprobs": columns}
+
+
+class ChatCompletion(Answer):
+    def _content(self, generation: Generation, output: Output) -> Json:
+        scored = None
+        if output.logprobs:
+            scored = {"content": logprobs.entries(output.logprobs), "refusal": None}
+        if not self._body.stream:
+            message = {"role": "assistant", "content": output.text, "refusal": None}
+            return {"message": message, "logprobs": scored}
+        role = {} if output.offset else {"role": "assistant"}
+        return {"delta": {**role, "content": output.text}, "logprobs": scored}
+
+
+async def _text_of(gateway: Gateway, draft: Draft) -> str:
+    return draft.prompt if isinstance(draft.prompt, str) else await gateway.detokenize(draft)

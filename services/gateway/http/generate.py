@@ -1,0 +1,138 @@
+"""SGLang's /generate."""
+
+from collections.abc import Iterable
+
+import msgspec
+from aiohttp import web
+
+from radixmesh.arrays import unpack
+from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.generation import Generation
+from radixmesh.services.gateway.http import generate_body, io
+from radixmesh.services.gateway.http.schema import Json
+from radixmesh.services.gateway.output import Finish, Logprob, Output, rows, spell
+from radixmesh.services.gateway.stream import Stream
+
+
+def routes(gateway: Gateway, incremental: bool) -> io.Routes:
+    async def generate(request: web.BaseRequest) -> web.StreamResponse:
+        body, drafts, listed = generate_body.parse(await io.read_object(request))
+        async with Stream(gateway, drafts) as stream:
+            with_text = bool(body.return_text_in_logprobs)
+            answers = [Answer(draft, with_text) for draft in drafts for _ in range(draft.n or 1)]
+            if not body.stream:
+                whole = [
+                    answers[each.place].add(each, output) for each, output in await stream.whole()
+                ]
+                return io.json_response(whole if listed else whole[0])
+
+            def render(generation: Generation, output: Output) -> bytes:
+                answer = answers[generation.place]
+                if incremental:
+                    answer.forget()
+                index = {"index": generation.place} if listed else {}
+                return io.event(answer.add(generation, output) | index)
+
+            return await io.send_events(request, stream, render)
+
+    return {"/generate": {"POST": generate, "PUT": generate}}
+
+
+class _Encoded:
+    """A JSON array that is sent again and again as it grows, so each entry is encoded once."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def extend(self, entries: Iterable[object]) -> None:
+        if inner := msgspec.json.encode([*entries])[1:-1]:
+            self._data += b"," + inner if self._data else inner
+
+    def raw(self) -> msgspec.Raw:
+        return msgspec.Raw(b"[" + self._data + b"]")
+
+
+class Answer:
+    """Of one choice. Every response holds all output since `forget`."""
+
+    def __init__(self, draft: Draft, with_text: bool) -> None:
+        self._draft = draft
+        self._with_text = with_text
+        self.forget()
+
+    def forget(self) -> None:
+        self._text = ""
+        self._token_ids = _Encoded()
+        self._lists: dict[str, _Encoded] = {}
+
+    def add(self, generation: Generation, output: Output) -> Json:
+        request = generation.request
+        self._text += output.text
+        self._token_ids.extend(output.token_ids)
+        if self._draft.top_logprobs is not None:
+            if not output.offset:
+                self._add_prompt_logprobs(generation)
+            self._add_logprobs("output", output.logprobs)
+        if self._draft.hidden_states:
+            self._add_states(generation, output)
+        meta: Json = {
+            "id": request.id,
+            "finish_reason": output.finish and _finish_reason(output.finish, output.end),
+            "prompt_tokens": request.prompt_tokens,
+            "completion_tokens": output.end,
+            "cached_tokens": generation.cached_tokens,
+            "reasoning_tokens": 0,
+            "weight_version": "default",
+            "num_retractions": generation.preemptions,
+            **{name: entries.raw() for name, entries in self._lists.items()},
+        }
+        if output.finish:
+            meta["e2e_latency"] = request.seconds
+        return {"text": self._text, "output_ids": self._token_ids.raw(), "meta_info": meta}
+
+    def _extend(self, name: str, entries: Iterable[object]) -> None:
+        self._lists.setdefault(name, _Encoded()).extend(entries)
+
+    def _add_prompt_logprobs(self, generation: Generation) -> None:
+        """They begin with the token at logprob_start_len, which has none."""
+        draft = self._draft
+        if (start := draft.prompt_logprobs_start) and start <= generation.request.prompt_tokens:
+            token_id = int(unpack(generation.order.sequence.prompt)[start - 1])
+            text = spell(generation.unscored_piece) if self._with_text else None
+            self._extend("input_token_logprobs", [(None, token_id, text)])
+            if draft.top_logprobs:
+                self._extend("input_top_logprobs", [None])
+            if draft.chosen_ids:
+                self._extend("input_token_ids_logprobs", [None])
+        self._add_logprobs("input", generation.prompt_logprobs)
+
+    def _add_logprobs(self, side: str, tokens: Iterable[Logprob]) -> None:
+        entry = self._entry
+        self._extend(f"{side}_token_logprobs", map(entry, tokens))
+        if self._draft.top_logprobs:
+            self._extend(f"{side}_top_logprobs", ([*map(entry, each.top)] for each in tokens))
+        if self._draft.chosen_ids:
+            chosen = ([*map(entry, each.chosen)] for each in tokens)
+            self._extend(f"{side}_token_ids_logprobs", chosen)
+
+    def _add_states(self, generation: Generation, output: Output) -> None:
+        """First all of the prompt's rows as one entry, then a row for each token that was fed."""
+        width = generation.request.model.hidden_size
+        states = output.hidden_states
+        if not output.offset:
+            prompt = generation.prompt_states + states[: 4 * width]
+            self._extend("hidden_states", [rows(prompt, width).tolist()])
+            states = states[4 * width :]
+        self._extend("hidden_states", rows(states, width).tolist())
+
+    def _entry(self, token: Logprob) -> tuple[float, int, str | None]:
+        return token.logprob, token.id, token.token if self._with_text else None
+
+
+def _finish_reason(finish: Finish, length: int) -> Json:
+    if finish.reason == "length":
+        return {"type": "length", "length": length}
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

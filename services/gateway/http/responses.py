@@ -1,0 +1,205 @@
+"""OpenAI's Responses, with text in and out. Nothing is stored."""
+
+import time
+from itertools import count
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from radixmesh.services.gateway.draft import Chat, Draft, Message
+from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
+from radixmesh.services.gateway.gateway import Gateway, new_id
+from radixmesh.services.gateway.generation import Generation, Request
+from radixmesh.services.gateway.http import io, logprobs
+from radixmesh.services.gateway.http.completion_bodies import (
+    TOOLS_AND_STORAGE,
+    OpenAiBody,
+    with_effort,
+)
+from radixmesh.services.gateway.http.messages import input_messages
+from radixmesh.services.gateway.http.sampling import NAMES
+from radixmesh.services.gateway.http.schema import Json, Schema
+from radixmesh.services.gateway.output import Output
+from radixmesh.services.gateway.stream import Stream
+
+
+class ResponsesBody(OpenAiBody):
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    top_logprobs: int | None = None
+    include: list[str] | None = None
+    text: dict[str, Any] | None = None
+    reasoning: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class TextOptions(msgspec.Struct):
+    pass
+
+
+_BODY = Schema(
+    ResponsesBody, {**TOOLS_AND_STORAGE, "background": (False,), "truncation": ("disabled",)}
+)
+_REASONING = Schema(Reasoning, {"summary": ("auto",)})
+_TEXT = Schema(TextOptions, {"format": ({"type": "text"},), "verbosity": ("medium",)})
+_NAMES = NAMES | {
+    "prompt": "input",
+    "max_tokens": "max_output_tokens",
+    "template_args": "chat_template_kwargs",
+}
+_LOGPROBS = "message.output_text.logprobs"
+_INCLUDABLE = _LOGPROBS, "reasoning.encrypted_content"
+"""The second is for reasoning items, of which there are none."""
+_STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelled"}
+
+
+def routes(gateway: Gateway) -> io.Routes:
+    async def respond(request: web.BaseRequest) -> web.StreamResponse:
+        body = _BODY.parse(await io.read_object(request))
+        async with Stream(gateway, [_draft(body)]) as stream:
+            answer = Answer(body, stream.requests[0])
+            if body.stream:
+                return await io.send_events(request, stream, answer.events, bytes, answer.failure)
+            ((_, output),) = await stream.whole()
+            return io.json_response(answer.whole(output))
+
+    return {"/v1/responses": {"POST": respond}}
+
+
+def _draft(body: ResponsesBody) -> Draft:
+    _TEXT.parse(body.text or {}, "text.")
+    effort = _REASONING.parse(body.reasoning or {}, "reasoning.").effort
+    if any(name not in _INCLUDABLE for name in body.include or ()):
+        raise unsupported("include", f"it may have only {_LOGPROBS!r}")
+    if (options := body.stream_options) and options.continuous_usage_stats:
+        raise invalid("stream_options", "cannot ask for usage before the last event")
+    messages = [Message("system", body.instructions)] if body.instructions else []
+    if isinstance(body.input, str):
+        messages.append(Message("user", body.input))
+    else:
+        messages += input_messages(body.input)
+    chat = Chat(messages, with_effort(body.chat_template_kwargs, effort))
+    draft = body.openai_draft(chat, _NAMES, new_id("resp_"))
+    draft.max_tokens = body.max_output_tokens
+    if body.top_logprobs or _LOGPROBS in (body.include or ()):
+        draft.top_logprobs = body.top_logprobs or 0
+    return draft
+
+
+class Answer:
+    """A response with one message, which has one text."""
+
+    def __init__(self, body: ResponsesBody, request: Request) -> None:
+        self._request = request
+        self._outputs: list[Output] = []
+        self._numbers = count()
+        self._item_id = new_id("msg_")
+        self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
+        model = request.model
+        self._begun: Json = {
+            "id": request.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "model": model.name,
+            "output": [],
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": model.temperature if body.temperature is None else body.temperature,
+            "top_p": model.top_p if body.top_p is None else body.top_p,
+            "top_logprobs": body.top_logprobs or 0,
+            "metadata": body.metadata or {},
+            "text": {"format": {"type": "text"}},
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+            "previous_response_id": None,
+            "truncation": "disabled",
+            "store": False,
+        }
+
+    def whole(self, output: Output) -> Json:
+        assert output.finish
+        request, status = self._request, _STATUSES[output.finish.reason]
+        completed = status == "completed"
+        return self._begun | {
+            "status": status,
+            "completed_at": int(time.time()) if completed else None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": [self._item("completed" if completed else "incomplete", [_part(output)])],
+            "usage": {
+                "input_tokens": request.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": request.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": output.end,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": request.prompt_tokens + output.end,
+            },
+        }
+
+    def events(self, generation: Generation, output: Output) -> bytes:
+        events = b"" if self._outputs else self._opening()
+        self._outputs.append(output)
+        if output.text or output.logprobs:
+            delta = {"delta": output.text, "logprobs": logprobs.entries(output.logprobs)}
+            events += self._event("response.output_text.delta", self._place | delta)
+        return events + self._closing(Output.join(self._outputs)) if output.finish else events
+
+    def failure(self, error: ApiError) -> bytes:
+        """The openai package raises for an event that has `error`, and passes over the others."""
+        cause = {"code": error.code, "message": error.message, "param": error.param}
+        code = "rate_limit_exceeded" if error.reason is Reason.OVERLOADED else "server_error"
+        failed = self._begun | {
+            "status": "failed",
+            "error": {"code": code, "message": error.message},
+        }
+        events = self._event("error", {**cause, "error": cause})
+        return events + self._event("response.failed", {"response": failed})
+
+    def _opening(self) -> bytes:
+        item = {"output_index": 0, "item": self._item("in_progress", [])}
+        part = self._place | {"part": _part(Output(0, [], ""))}
+        return (
+            self._event("response.created", {"response": self._begun})
+            + self._event("response.in_progress", {"response": self._begun})
+            + self._event("response.output_item.added", item)
+            + self._event("response.content_part.added", part)
+        )
+
+    def _closing(self, output: Output) -> bytes:
+        response: Any = self.whole(output)
+        (item,) = response["output"]
+        (part,) = item["content"]
+        text = {"text": part["text"], "logprobs": part["logprobs"]}
+        last = "completed" if response["status"] == "completed" else "incomplete"
+        return (
+            self._event("response.output_text.done", self._place | text)
+            + self._event("response.content_part.done", self._place | {"part": part})
+            + self._event("response.output_item.done", {"output_index": 0, "item": item})
+            + self._event(f"response.{last}", {"response": response})
+        )
+
+    def _item(self, status: str, content: list[Json]) -> Json:
+        message = {"id": self._item_id, "type": "message", "role": "assistant"}
+        return {**message, "status": status, "content": content}
+
+    def _event(self, kind: str, fields: dict[str, Any]) -> bytes:
+        data = {"type": kind, "sequence_number": next(self._numbers), **fields}
+        return f"event: {kind}\n".encode() + io.event(data)
+
+
+def _part(output: Output) -> Json:
+    scored = logprobs.entries(output.logprobs)
+    return {"type": "output_text", "text": output.text, "annotations": [], "logprobs": scored}

@@ -1,0 +1,165 @@
+"""The routes that tell about the server, or manage it."""
+
+import asyncio
+import dataclasses
+import time
+from contextlib import suppress
+
+import msgspec
+from aiohttp import web
+
+import radixmesh
+from radixmesh.arrays import pack
+from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_FLUSH_CACHE, COMMAND_KIND_STATS
+from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.errors import ApiError, Reason, invalid
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.http import io
+from radixmesh.services.gateway.http.schema import Json, Schema
+from radixmesh.services.gateway.stream import Stream
+from radixmesh.settings import Settings
+
+_PROBE_SECONDS = 20
+_FLUSH_SECONDS = 3600
+_FLUSH_RETRY_SECONDS = 0.05
+
+
+class AbortBody(msgspec.Struct):
+    rid: str | None = None
+    abort_all: bool | None = None
+
+
+_ABORT = Schema(AbortBody)
+
+
+class StatusApi:
+    def __init__(self, gateway: Gateway, settings: Settings) -> None:
+        self._gateway = gateway
+        self._settings = settings
+        self._created = int(time.time())
+
+    def routes(self) -> io.Routes:
+        return {
+            "/health": {"GET": self.health, "HEAD": self.health},
+            "/ready": {"GET": self.health, "HEAD": self.health},
+            "/health_generate": {"GET": self.health_generate},
+            "/v1/models": {"GET": self.models},
+            "/v1/models/": {"GET": self.model},
+            "/model_info": {"GET": self.model_info},
+            "/get_model_info": {"GET": self.model_info},
+            "/server_info": {"GET": self.server_info},
+            "/get_server_info": {"GET": self.server_info},
+            "/flush_cache": {"GET": self.flush_cache, "POST": self.flush_cache},
+            "/abort_request": {"POST": self.abort_request},
+        }
+
+    async def health(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(status=200 if self._gateway.ready else 503)
+
+    async def health_generate(self, request: web.BaseRequest) -> web.Response:
+        with suppress(ApiError, TimeoutError):
+            if self._gateway.ready:
+                task = self._gateway.model.task
+                probe = Draft(
+                    names={}, prompt=pack([0]), task=task, max_tokens=int(task == "generate")
+                )
+                async with (
+                    asyncio.timeout(_PROBE_SECONDS),
+                    Stream(self._gateway, [probe]) as stream,
+                ):
+                    await stream.whole()
+                return web.Response()
+        return web.Response(status=503)
+
+    async def models(self, request: web.BaseRequest) -> web.Response:
+        return io.json_response({"object": "list", "data": [self._card()]})
+
+    async def model(self, request: web.BaseRequest) -> web.Response:
+        self._gateway.model.check(request.path.removeprefix("/v1/models/"))
+        return io.json_response(self._card())
+
+    async def model_info(self, request: web.BaseRequest) -> web.Response:
+        model = self._gateway.model
+        info = {
+            **self._names(),
+            "is_generation": model.task == "generate",
+            "weight_version": "default",
+            "preferred_sampling_params": model.default_sampling,
+            "model_type": model.info.model_type,
+            "architectures": [model.info.architecture],
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+        }
+        return io.json_response(info)
+
+    async def server_info(self, request: web.BaseRequest) -> web.Response:
+        stats = (await self._gateway.replica.command(COMMAND_KIND_STATS)).stats
+        model = self._gateway.model
+        facts, capacity = model.info, model.capacity
+        # Other services may have been given other flags: their greeting is what we know of them.
+        own_flags = {
+            field.name: getattr(self._settings, field.name)
+            for field in dataclasses.fields(self._settings)
+            if "gateway" in field.metadata["flag"].services
+        }
+        state = {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
+        info = {
+            **own_flags,
+            **self._names(),
+            "version": radixmesh.__version__,
+            "architecture": facts.architecture,
+            "is_embedding": model.task != "generate",
+            "dtype": facts.dtype,
+            "device": facts.device,
+            "vocab_size": facts.vocab_size,
+            "context_length": facts.context_length,
+            "page_size": capacity.page_size,
+            "max_running_requests": capacity.num_slots,
+            "chunked_prefill_size": capacity.max_feed_tokens,
+            "max_total_num_tokens": model.pool_tokens,
+            "max_req_input_len": model.max_length - (model.task == "generate"),
+            "internal_states": [state],
+        }
+        return io.json_response(info)
+
+    async def flush_cache(self, request: web.BaseRequest) -> web.Response:
+        seconds = -1.0
+        with suppress(ValueError):
+            seconds = float(request.query.get("timeout", 0))
+        if not 0 <= seconds <= _FLUSH_SECONDS:
+            raise invalid("timeout", f"must be from 0 to {_FLUSH_SECONDS} seconds")
+        deadline = time.monotonic() + seconds
+        while error := (await self._gateway.replica.command(COMMAND_KIND_FLUSH_CACHE)).error:
+            if time.monotonic() >= deadline:
+                raise ApiError(Reason.BUSY, error)
+            await asyncio.sleep(_FLUSH_RETRY_SECONDS)
+        return web.Response(text="Cache flushed.\n")
+
+    async def abort_request(self, request: web.BaseRequest) -> web.Response:
+        body = _ABORT.parse(await io.read_object(request))
+        if not (body.rid or body.abort_all):
+            raise invalid("rid", "or abort_all is needed")
+        for choices in self._gateway.open_choices():
+            own = choices[0].request.id
+            stem, _, number = own.rpartition("_")  # of a list's numbered ids
+            if body.abort_all or own == body.rid or (stem == body.rid and number.isdigit()):
+                self._gateway.cancel(choices)
+        return web.Response()
+
+    def _card(self) -> Json:
+        model = self._gateway.model
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "radixmesh",
+            "max_model_len": model.max_length,
+        }
+
+    def _names(self) -> Json:
+        model = self._gateway.model
+        return {
+            "model_path": model.info.path,
+            "served_model_name": model.name,
+            "tokenizer_path": self._gateway.tokenizer.greeting.path,
+        }

@@ -1,0 +1,86 @@
+"""Checks a prompt that is not ids, and makes the call to the tokenizer for it."""
+
+from typing import Any
+
+import msgspec
+
+from radixmesh.mesh.v1 import tokenizer_pb2 as pb
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import Chat, Draft, Message, Pair, check_count
+from radixmesh.services.gateway.errors import invalid
+from radixmesh.services.gateway.model import ServedModel
+
+
+def encode_request(
+    prompt: str | Chat | Pair, draft: Draft, model: ServedModel, must_fit: bool = True
+) -> pb.EncodeRequest:
+    request = pb.EncodeRequest(max_tokens=model.max_length * must_fit, truncate=draft.truncate)
+    if isinstance(prompt, str):
+        request.text, size = prompt, len(prompt.encode())
+    elif isinstance(prompt, Pair):
+        request.pair.first, request.pair.second = prompt.first, prompt.second
+        size = request.pair.ByteSize()
+    else:
+        _write_chat(request.conversation, prompt, draft)
+        size = len(request.conversation.messages_json)
+    if size > (limit := limits.PROMPT_BYTES_PER_TOKEN * model.max_length):
+        if must_fit and not draft.truncate:
+            raise model.too_long(f"the prompt has {size} bytes", draft.name("prompt"))
+        if size > (limit := max(limit, limits.UNFITTED_TEXT_BYTES)):
+            raise draft.invalid("prompt", f"may have {limit} bytes, not {size}")
+    if prompt == "" and draft.task != "generate":
+        raise draft.invalid("prompt", "is empty: it needs some text")
+    return request
+
+
+def json_object(text: str, param: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise invalid(param, f"must be a JSON object: {error}") from None
+
+
+def _write_chat(conversation: pb.Conversation, chat: Chat, draft: Draft) -> None:
+    name = draft.name("prompt")
+    check_count(len(chat.messages), name, limits.MESSAGES)
+    variables = _shallow(chat.template_args or {}, draft.name("template_args"))
+    conversation.template_args_json = msgspec.json.encode(variables)
+    if len(conversation.template_args_json) > limits.TEMPLATE_ARGS_BYTES:
+        raise draft.invalid("template_args", f"may have {limits.TEMPLATE_ARGS_BYTES} bytes")
+    messages = [_plain(message, name) for message in chat.messages]
+    conversation.messages_json = msgspec.json.encode(messages)
+    conversation.continue_final_message = chat.continue_final_message
+
+
+def _plain(message: Message, param: str) -> dict[str, object]:
+    """In the form that templates expect."""
+    if not 0 < len(message.role) <= limits.NAME_CHARACTERS:
+        raise invalid(
+            param, f"needs a role of 1 to {limits.NAME_CHARACTERS} letters in each message"
+        )
+    calls = []
+    for call in message.tool_calls:
+        name = f"{param}.tool_calls.arguments"
+        arguments = _shallow(json_object(call.arguments_json, name), name)
+        function = {"name": call.name, "arguments": arguments}
+        calls.append({"id": call.id, "type": "function", "function": function})
+    extras = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+    }
+    # Templates know the developer's role by its older name.
+    role = "system" if message.role == "developer" else message.role
+    given = {key: value for key, value in extras.items() if value}
+    return {"role": role, "content": message.content, **given}
+
+
+def _shallow(value: dict[str, Any], param: str) -> dict[str, Any]:
+    level: list[Any] = [value]
+    for _ in range(limits.JSON_DEPTH):
+        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for group in groups for each in group if isinstance(each, dict | list)]
+        if not level:
+            return value
+    raise invalid(param, f"may nest {limits.JSON_DEPTH} levels deep")

@@ -1,0 +1,38 @@
+"""grpc.health.v1: serving while all five services are up, as /health says."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from radixmesh.services.gateway.gateway import Gateway
+
+_WATCH_SECONDS = 0.1
+
+
+class Health:
+    def __init__(self, gateway: Gateway, service: str) -> None:
+        self._gateway = gateway
+        self._names = "", service
+
+    async def Check(
+        self, request: HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> HealthCheckResponse:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"check '' or {self._names[1]}")
+        return self._status(request)
+
+    async def Watch(
+        self, request: HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[HealthCheckResponse]:
+        while True:
+            yield (told := self._status(request))
+            while self._status(request) == told:
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
+        if request.service not in self._names:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if self._gateway.ready else "NOT_SERVING")

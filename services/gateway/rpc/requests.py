@@ -1,0 +1,186 @@
+"""From the requests of radixmesh.v1 to drafts."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf import message as protobuf
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import (
+    Chat,
+    Draft,
+    Embeddings,
+    Message,
+    Pair,
+    Prompt,
+    Task,
+    ToolCall,
+    check_count,
+    check_parts,
+)
+from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
+from radixmesh.services.gateway.prompts import json_object
+from radixmesh.v1 import inference_pb2 as pb
+
+Parsed = TypeVar("Parsed", bound=protobuf.Message)
+
+NAMES = {
+    "prompt": "input",
+    **{field.name: f"sampling.{field.name}" for field in pb.Sampling.DESCRIPTOR.fields},
+    "max_tokens": "stopping.max_tokens",
+    "min_tokens": "stopping.min_tokens",
+    "stop": "stopping.strings",
+    "stop_patterns": "stopping.patterns",
+    "stop_token_ids": "stopping.token_ids",
+    "top_logprobs": "logprobs.top_k",
+    "chosen_ids": "logprobs.token_ids",
+    "prompt_logprobs_start": "logprobs.prompt_start",
+    "hidden_states": "output.hidden_states",
+    "prompt_hidden_states": "output.prompt_hidden_states",
+    "template_args": "chat.template_args_json",
+}
+_STOPPING = {"strings": "stop", "patterns": "stop_patterns", "token_ids": "stop_token_ids"}
+_CAPABILITIES = {"adapter": "adapters", "priority": "priority", "constraint": "constraints"}
+
+
+def parse(kind: type[Parsed], data: bytes) -> Parsed:
+    try:
+        return kind.FromString(data)
+    except protobuf.DecodeError as error:
+        raise ApiError(Reason.INVALID_REQUEST, str(error)) from None
+
+
+def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float | None) -> Draft:
+    refuse_unknown_fields(request)
+    draft = Draft(
+        names=NAMES,
+        prompt=prompt_of(request, "input"),
+        chunks_per_second=chunks_per_second,
+        seconds_left=seconds,
+        prompt_readouts_once=True,
+    )
+    # Only fields that are set cost time, and most have the draft's own names.
+    for field, value in request.ListFields():
+        match name := field.name:
+            case "request_id" | "model" | "n" | "cache_salt":
+                setattr(draft, name, value)
+            case "sampling" | "stopping" | "output":
+                for inner, setting in value.ListFields():
+                    setattr(draft, _STOPPING.get(inner.name, inner.name), setting)
+            case "logprobs":
+                draft.top_logprobs, draft.chosen_ids = value.top_k, value.token_ids
+                if value.HasField("prompt_start"):
+                    draft.prompt_logprobs_start = max(value.prompt_start, 1)
+            case "adapter" | "priority" | "constraint" if name != "constraint" or value.ByteSize():
+                raise _lacking(name, _CAPABILITIES[name])
+    return draft
+
+
+def pooling_drafts(
+    request: pb.EmbedRequest | pb.ClassifyRequest, task: Task, seconds: float | None
+) -> list[Draft]:
+    check_count(len(request.inputs), "inputs")
+    return [
+        Draft(
+            names={"prompt": "inputs"},
+            prompt=prompt_of(each, "kind"),
+            task=task,
+            model=request.model,
+            truncate=request.truncate,
+            seconds_left=seconds,
+        )
+        for each in request.inputs
+    ]
+
+
+def prompt_of(message: protobuf.Message, oneof: str) -> Prompt:
+    if (kind := message.WhichOneof(oneof)) is None:
+        choices = [field.name for field in message.DESCRIPTOR.oneofs_by_name[oneof].fields]
+        raise invalid("input", f"is missing: set one of {', '.join(choices)}")
+    value = getattr(message, kind)
+    match kind:
+        case "tokens":
+            return ids_of(value)
+        case "chat":
+            return _chat(value)
+        case "pair":
+            return Pair(value.first, value.second)
+        case "embeddings":
+            return _embeddings(value)
+    return str(value)
+
+
+def ids_of(tokens: pb.Tokens) -> bytes:
+    """Packed fixed-width ids are our own array format, behind a short header."""
+    data = tokens.SerializeToString()
+    return data[len(data) - 4 * len(tokens.ids) :]
+
+
+def refuse_unknown_fields(request: protobuf.Message) -> None:
+    """Sizes tell quickly whether there is one. Only then is it worth searching."""
+    data = request.SerializeToString()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != len(data):
+        for message in _walk(type(request).FromString(data)):
+            refuse_own_unknown_fields(message)
+        name = request.DESCRIPTOR.name
+        raise ApiError(Reason.UNSUPPORTED_PARAMETER, f"{name} has a field that is not known here")
+
+
+def refuse_own_unknown_fields(message: protobuf.Message) -> None:
+    if unknown := UnknownFieldSet(message):
+        field = f"{message.DESCRIPTOR.name} has field number {unknown[0].field_number}"
+        raise ApiError(Reason.UNSUPPORTED_PARAMETER, f"{field}, which this server does not know")
+
+
+def _walk(message: protobuf.Message) -> Iterator[protobuf.Message]:
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            # A list can be far longer than any that would be accepted.
+            for inner in [value] if isinstance(value, protobuf.Message) else value[:64]:
+                yield from _walk(inner)
+
+
+def _lacking(param: str, capability: str) -> ApiError:
+    return unsupported(param, f"this server lacks the capability {capability!r}")
+
+
+def _embeddings(matrix: pb.Matrix) -> Embeddings:
+    count = len(matrix.values)
+    if not matrix.columns or count % matrix.columns:
+        raise invalid("embeddings", f"has {count} values, which make no rows of {matrix.columns}")
+    data = matrix.SerializeToString()  # the values come last
+    values = np.frombuffer(data, "<f4", offset=len(data) - 4 * count)
+    return Embeddings(values.reshape(-1, matrix.columns))
+
+
+def _chat(chat: pb.Chat) -> Chat:
+    choice = chat.tool_choice
+    if chat.tools or choice.name or choice.mode > pb.TOOL_MODE_NONE:
+        raise _lacking("chat.tools" if chat.tools else "chat.tool_choice", "tools")
+    check_count(len(chat.messages), "chat.messages", limits.MESSAGES)
+    check_parts(sum(len(each.parts) + len(each.tool_calls) for each in chat.messages), "chat")
+    messages = [
+        Message(
+            role=each.role,
+            content=_joined(each.parts, "text"),
+            name=each.name,
+            reasoning=_joined(each.parts, "reasoning"),
+            tool_calls=[
+                ToolCall(call.id, call.name, call.arguments_json) for call in each.tool_calls
+            ],
+            tool_call_id=each.tool_call_id,
+        )
+        for each in chat.messages
+    ]
+    template_args = json_object(chat.template_args_json, NAMES["template_args"])
+    return Chat(messages, template_args, chat.continue_final_message)
+
+
+def _joined(parts: Sequence[pb.Part], kind: str) -> str:
+    if any(part.HasField("media") for part in parts):
+        raise _lacking("chat.messages.parts.media", "media")
+    return "".join(getattr(part, kind) for part in parts)

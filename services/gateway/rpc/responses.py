@@ -1,0 +1,167 @@
+"""From the gateway's own types to the responses of radixmesh.v1."""
+
+from collections.abc import Sequence
+
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Request
+from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.output import Logprob, Output
+from radixmesh.v1 import inference_pb2 as pb
+
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "cancelled": pb.FINISH_REASON_CANCELLED,
+}
+_LIMITS = pb.Limits(
+    choices=limits.CHOICES,
+    top_logprobs=limits.TOP_LOGPROBS,
+    logprob_token_ids=limits.CHOSEN_IDS,
+    stop_strings=limits.STOP_STRINGS,
+    stop_token_ids=limits.STOP_TOKEN_IDS,
+    stop_patterns=limits.STOP_PATTERNS,
+    logit_biases=limits.LOGIT_BIASES,
+    messages=limits.MESSAGES,
+    inputs=limits.INPUTS,
+    request_bytes=limits.GRPC_MESSAGE_BYTES,
+)
+
+
+def write_news(response: pb.GenerateResponse, generation: Generation) -> int:
+    """Write a message's worth of what waits, or raise its error. Returns about how many bytes."""
+    request = generation.request
+    response.request_id = request.id
+    if generation.has_readouts and (generation.prompt_logprobs or generation.prompt_states):
+        _write_prompt(response, generation, max(MESSAGE_BYTES // request.token_bytes, 1))
+        generation.remind()
+        size = MESSAGE_BYTES
+    else:
+        output = generation.take()
+        _write_chunk(response, generation, output)
+        if not request.unfinished:
+            _write_end(response, request)
+        size = request.token_bytes * (1 + len(output.token_ids))
+    if not request.announced:
+        _write_start(response, generation)
+    return size
+
+
+def whole_response(choices: Sequence[tuple[Generation, Output]]) -> pb.GenerateResponse:
+    first = choices[0][0]
+    response = pb.GenerateResponse(request_id=first.request.id)
+    _write_start(response, first)
+    _write_prompt(response, first, first.request.prompt_tokens)
+    for generation, output in choices:
+        _write_chunk(response, generation, output)
+    _write_end(response, first.request)
+    return response
+
+
+def describe(model: ServedModel, can_chat: bool) -> pb.Model:
+    described = pb.Model(
+        name=model.name,
+        fingerprint=model.fingerprint,
+        architecture=model.info.architecture,
+        capabilities=[model.task, *["chat"] * (can_chat and model.task == "generate")],
+        limits=_LIMITS,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        end_token_ids=model.end_token_ids,
+        labels=model.info.labels,
+    )
+    described.limits.context_tokens = model.max_length
+    for name, value in model.default_sampling.items():
+        setattr(described.default_sampling, name, value)
+    return described
+
+
+def to_error(error: ApiError) -> pb.Error:
+    code = error.reason.grpc_status.value[0]
+    return pb.Error(code=code, reason=error.code, message=error.message, param=error.param or "")
+
+
+def status_details(error: ApiError) -> bytes:
+    """A google.rpc.Status with an ErrorInfo and, if it is worth trying again, a RetryInfo."""
+    details = {"ErrorInfo": field(1, error.code.encode()) + field(2, b"radixmesh")}
+    if error.param:
+        details["ErrorInfo"] += field(3, field(1, b"param") + field(2, error.param.encode()))
+    if error.retryable:
+        details["RetryInfo"] = field(1, b"\x08\x01")  # a Duration of one second
+    status = bytes([0x08, to_error(error).code]) + field(2, error.message.encode())
+    for name, value in details.items():
+        url = f"type.googleapis.com/google.rpc.{name}".encode()
+        status += field(3, field(1, url) + field(2, value))
+    return status
+
+
+def field(number: int, data: bytes) -> bytes:
+    """A length-delimited protobuf field. Packed fixed-width numbers are one, so they are copied."""
+    head, size = [number << 3 | 2], len(data)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + data
+
+
+def _write_start(response: pb.GenerateResponse, generation: Generation) -> None:
+    request, started = generation.request, response.started
+    request.announced = True
+    started.seed = request.seed
+    started.prompt_tokens = request.prompt_tokens
+    started.fingerprint = request.model.fingerprint
+
+
+def _write_prompt(response: pb.GenerateResponse, generation: Generation, count: int) -> None:
+    """Move the readouts of up to `count` positions."""
+    if waiting := generation.prompt_logprobs:
+        scored_until = generation.order.sequence.prompt_logprobs_start
+        response.prompt_logprobs.offset = scored_until - len(waiting)
+        response.prompt_logprobs.entries.extend(map(_logprob, waiting[:count]))
+        del waiting[:count]
+    if states := generation.prompt_states:
+        width = generation.request.model.hidden_size
+        _write_matrix(response.prompt_hidden_states, states[: 4 * width * count], width)
+        generation.prompt_states = states[4 * width * count :]
+
+
+def _write_chunk(response: pb.GenerateResponse, generation: Generation, output: Output) -> None:
+    chunk = response.chunks.add(token_offset=output.offset, token_ids=output.token_ids)
+    if generation.index:
+        chunk.index = generation.index
+    if output.text:
+        chunk.deltas.add(text=output.text)
+    if output.logprobs:
+        chunk.logprobs.extend(map(_logprob, output.logprobs))
+    if output.hidden_states:
+        width = generation.request.model.hidden_size
+        _write_matrix(chunk.hidden_states, output.hidden_states, width)
+    if finish := output.finish:
+        chunk.finish.reason = _FINISH_REASONS[finish.reason]
+        if isinstance(finish.matched, str):
+            chunk.finish.string = finish.matched
+        elif finish.matched is not None:
+            chunk.finish.token_id = finish.matched
+
+
+def _write_end(response: pb.GenerateResponse, request: Request) -> None:
+    usage, timings = response.usage, response.timings
+    usage.prompt = request.prompt_tokens
+    usage.cached = request.cached_tokens
+    usage.output = request.output_tokens
+    timings.first_token_seconds = request.first_token_seconds
+    timings.total_seconds = request.seconds
+    timings.preemptions = request.preemptions
+
+
+def _write_matrix(matrix: pb.Matrix, floats: bytes, columns: int) -> None:
+    matrix.MergeFromString(field(pb.Matrix.VALUES_FIELD_NUMBER, floats))
+    matrix.columns = columns
+
+
+def _logprob(token: Logprob) -> pb.TokenLogprob:
+    entry = pb.TokenLogprob(id=token.id, bytes=token.piece, logprob=token.logprob)
+    for others, entries in (token.top, entry.top), (token.chosen, entry.chosen):
+        for other in others:
+            entries.add(id=other.id, bytes=other.piece, logprob=other.logprob)
+    return entry

@@ -1,0 +1,166 @@
+"""The public gRPC services.
+
+Handlers get bytes and parse them here, since gRPC would call a malformed message a server's fault.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from radixmesh import links
+from radixmesh.services.gateway import limits, pooling
+from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.generation import Mailbox, Request
+from radixmesh.services.gateway.rpc import requests, responses
+from radixmesh.services.gateway.rpc.batch import Batch
+from radixmesh.services.gateway.rpc.health import Health
+from radixmesh.services.gateway.stream import Stream
+from radixmesh.v1 import inference_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+
+
+def register(gateway: Gateway, server: grpc.aio.Server) -> None:
+    service = Inference(gateway)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Generate": grpc.unary_stream_rpc_method_handler(service.Generate, None, _serialize),
+        "GenerateBatch": grpc.stream_stream_rpc_method_handler(
+            service.GenerateBatch, None, _serialize
+        ),
+    }
+    for method in _SERVICE.methods:
+        if method.name not in handlers:
+            unary = _unary(getattr(service, method.name), getattr(pb, method.input_type.name))
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(unary, None, _serialize)
+    name = _SERVICE.full_name
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
+    reflection.enable_server_reflection(
+        [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+
+class Inference:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Generate(self, data: bytes, context: Context) -> None:
+        mailbox = Mailbox()
+        try:
+            request = requests.parse(pb.GenerateRequest, data)
+            draft = requests.to_draft(request, limits.GRPC_STREAM_CHUNKS, context.time_remaining())
+            choices = self._gateway.submit(draft, mailbox)
+            try:
+                with suppress(*links.BROKEN):
+                    while choices[0].request.unfinished:
+                        await mailbox.wait()
+                        responses.write_news(response := pb.GenerateResponse(), mailbox.pop())
+                        await context.write(response)
+            finally:
+                self._gateway.cancel(choices)
+        except ApiError as error:
+            await _abort(context, error)
+
+    async def GenerateBatch(self, messages: AsyncIterator[bytes], context: Context) -> None:
+        batch = Batch(self._gateway, context.write, context.time_remaining)
+        try:
+            with suppress(*links.BROKEN):
+                await links.until_first_ends(batch.read(messages), batch.write())
+        except ApiError as error:
+            await _abort(context, error)
+        finally:
+            batch.cancel_all()
+
+    async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        draft = requests.to_draft(request, limits.SHARED_CHUNKS, context.time_remaining())
+        async with Stream(self._gateway, [draft]) as stream:
+            return responses.whole_response(await stream.whole())
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        drafts = requests.pooling_drafts(request, "embed", context.time_remaining())
+        dimensions = request.dimensions if request.HasField("dimensions") else None
+        response = pb.EmbedResponse()
+        for pooled, vector in await pooling.pool(self._gateway, drafts, dimensions):
+            embedding = response.embeddings.add(prompt_tokens=pooled.prompt_tokens)
+            values = responses.field(pb.Embedding.VALUES_FIELD_NUMBER, vector.tobytes())
+            embedding.MergeFromString(values)
+            _count(response.usage, pooled)
+        return response
+
+    async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
+        drafts = requests.pooling_drafts(request, "classify", context.time_remaining())
+        response = pb.ClassifyResponse()
+        for pooled, logits in await pooling.pool(self._gateway, drafts):
+            response.classifications.add(
+                label=pooling.label(logits, pooled.model),
+                scores=logits.tolist(),
+                probabilities=pooling.probabilities(logits, pooled.model).tolist(),
+                prompt_tokens=pooled.prompt_tokens,
+            )
+            _count(response.usage, pooled)
+        return response
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        prompt = requests.prompt_of(request, "input")
+        special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        draft = Draft(names=requests.NAMES, prompt=prompt, model=request.model)
+        ids = await self._gateway.tokenize(draft, special)
+        tokens = pb.Tokens.FromString(responses.field(pb.Tokens.IDS_FIELD_NUMBER, ids))
+        return pb.TokenizeResponse(tokens=tokens)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        draft = Draft(
+            names={"prompt": "tokens"},
+            prompt=requests.ids_of(request.tokens),
+            model=request.model,
+            keep_special_tokens=request.keep_special_tokens,
+        )
+        return pb.DetokenizeResponse(text=await self._gateway.detokenize(draft))
+
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=[await self.GetModel(pb.GetModelRequest(), context)])
+
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
+        model = self._gateway.model
+        model.check(request.model)
+        return responses.describe(model, self._gateway.tokenizer.greeting.has_chat_template)
+
+
+def _unary(
+    answer: Callable[[Any, Context], Awaitable[Message]], kind: type[Message]
+) -> Callable[[bytes, Context], Awaitable[Message]]:
+    async def handle(data: bytes, context: Context) -> Message:
+        try:
+            requests.refuse_unknown_fields(request := requests.parse(kind, data))
+            return await answer(request, context)
+        except ApiError as error:
+            await _abort(context, error)
+
+    return handle
+
+
+def _serialize(response: Message) -> bytes:
+    return response.SerializeToString()
+
+
+def _count(usage: pb.Usage, request: Request) -> None:
+    usage.prompt += request.prompt_tokens
+    usage.cached += request.cached_tokens
+
+
+async def _abort(context: Context, error: ApiError) -> NoReturn:
+    details = (("grpc-status-details-bin", responses.status_details(error)),)
+    await context.abort(error.reason.grpc_status, error.message, details)

@@ -1,0 +1,83 @@
+"""The choices of one call's prompts, with one reader."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.gateway import Choices, Gateway
+from radixmesh.services.gateway.generation import Generation, Mailbox, Request
+from radixmesh.services.gateway.output import Output
+
+
+class Stream:
+    """Entering submits the drafts. Leaving, as a handler does if its client goes, cancels them."""
+
+    def __init__(self, gateway: Gateway, drafts: Sequence[Draft]) -> None:
+        self._gateway = gateway
+        self._drafts = drafts
+        self._groups: list[Choices] = []
+        self.mailbox = Mailbox()
+        self.choices: list[Generation] = []
+        """In the order of their places."""
+        self.unfinished = 0
+
+    async def __aenter__(self) -> Self:
+        if len(self._drafts) == 1:
+            self._submit(self._drafts[0])
+            return self
+        try:
+            await self._submit_all()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for choices in self._groups:
+            if choices[0].request.unfinished:
+                self._gateway.cancel(choices)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [choices[0].request for choices in self._groups]
+
+    def take(self) -> tuple[Generation, Output]:
+        """Once the mailbox has news. A failure is raised after its choice's earlier output."""
+        generation = self.mailbox.pop()
+        output = generation.take()
+        if output.finish:
+            self.unfinished -= 1
+        return generation, output
+
+    async def whole(self) -> list[tuple[Generation, Output]]:
+        parts: list[list[Output]] = [[] for _ in self.choices]
+        while self.unfinished:
+            await self.mailbox.wait()
+            generation, output = self.take()
+            parts[generation.place].append(output)
+        return list(zip(self.choices, map(Output.join, parts), strict=True))
+
+    def _submit(self, draft: Draft) -> None:
+        self._groups.append(choices := self._gateway.submit(draft, self.mailbox, len(self.choices)))
+        self.choices += choices
+        self.unfinished += len(choices)
+
+    async def _submit_all(self) -> None:
+        """One bad prompt refuses the call, before any output is read."""
+        if sum(min(draft.n or 1, limits.CHOICES) for draft in self._drafts) > limits.SEQUENCES:
+            raise self._drafts[0].invalid("n", f"times the prompts may be {limits.SEQUENCES}")
+        turn_ends, index = time.monotonic() + limits.TURN_SECONDS, 0
+        try:
+            for index in range(len(self._drafts)):
+                self._submit(self._drafts[index])
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + limits.TURN_SECONDS
+            for index in range(len(self._groups)):
+                await self._gateway.admitted(self._groups[index])
+        except ApiError as error:
+            raise ApiError(error.reason, f"{error} (at entry {index})", error.param) from None

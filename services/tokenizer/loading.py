@@ -1,0 +1,79 @@
+"""The model's tokenizer and chat template, from files as people save them."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from radixmesh.checkpoint import read_json, read_text
+from radixmesh.errors import StartupError
+from radixmesh.services.tokenizer.templates import JinjaTemplate, Template
+from radixmesh.services.tokenizer.turn_template import TurnTemplate
+from radixmesh.settings import Settings
+from radixmesh.vocabulary import find_tokenizer
+
+_GENERATED_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_CONFIGS = "config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+
+
+def load_tokenizer(settings: Settings) -> Any:
+    found = find_tokenizer(settings)
+    # Tokenizing needs no torch. Hidden from transformers, it costs neither seconds nor memory.
+    if "torch" not in sys.modules and "transformers" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if not isinstance(found, Path):
+        return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+            tokenizer_object=found, chat_template=_GENERATED_TEMPLATE
+        )
+    with tempfile.TemporaryDirectory() as plain:
+        _mirror(found, Path(plain))
+        try:
+            return AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
+        except Exception as error:  # each kind of broken file raises its own
+            raise StartupError(f"cannot load the tokenizer in {found}: {error}") from error
+
+
+def load_template(settings: Settings, tokenizer: Any) -> Template | None:
+    source = tokenizer.chat_template
+    if settings.chat_template:
+        path = Path(settings.chat_template).expanduser()
+        if not path.is_file():
+            raise StartupError(
+                f"there is no file {path}: --chat-template takes a Jinja or JSON file, "
+                "and without it the model's own template is used"
+            )
+        if path.suffix.lower() != ".json":
+            source = read_text(path).strip("\n")
+        elif "chat_template" not in (fields := read_json(path)):
+            return TurnTemplate(fields, path)
+        else:
+            source = fields["chat_template"]
+        if not isinstance(source, str) or not source.strip():
+            raise StartupError(f"{path} holds no template")
+    if isinstance(source, dict):
+        source = source.get("default")
+    return JinjaTemplate(source, tokenizer.special_tokens_map) if source else None
+
+
+def _mirror(folder: Path, plain: Path) -> None:
+    """transformers reads only UTF-8 with no BOM."""
+    for path in folder.iterdir():
+        if path.name in _CONFIGS:
+            (plain / path.name).write_text(json.dumps(read_json(path)))
+        elif path.name in ("tokenizer.json", "chat_template.jinja") and _has_bom(path):
+            (plain / path.name).write_text(read_text(path), encoding="utf-8")
+        else:
+            (plain / path.name).symlink_to(path.absolute())
+
+
+def _has_bom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3).startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))

@@ -1,0 +1,119 @@
+"""Chat templates: messages in, a prompt's text out."""
+
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from radixmesh.services.tokenizer import renderer
+
+Messages = list[dict[str, Any]]
+
+_RESERVED = frozenset(
+    ["messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"]
+)
+_MARK = "RADIXMESH_CONTINUES_HERE"
+
+
+class PromptError(Exception):
+    """The prompt is at fault. The message is for its sender."""
+
+
+class BrokenTemplateError(PromptError):
+    """No messages would do."""
+
+
+class Template(Protocol):
+    stops: Sequence[str]
+    """What ends a turn, besides the model's end tokens."""
+    writes_bos: bool
+
+    def render(self, messages: Messages, variables: dict[str, Any], max_characters: int) -> str:
+        """`variables` has add_generation_prompt."""
+
+
+def prompt_text(
+    template: Template,
+    messages: Messages,
+    variables: dict[str, Any],
+    go_on: bool,
+    max_characters: int,
+) -> str:
+    """With `go_on`, the text ends inside the last message."""
+    if reserved := sorted(_RESERVED & variables.keys()):
+        raise PromptError(f"the template variable {reserved[0]!r} cannot be set")
+    if go_on:
+        # A template that trims the mark's space would have trimmed the message's own.
+        messages = [
+            *messages[:-1],
+            messages[-1] | {"content": f"{messages[-1]['content']}{_MARK} "},
+        ]
+    variables = variables | {"add_generation_prompt": not go_on}
+    text = template.render(messages, variables, max_characters)
+    if not go_on:
+        return text
+    kept, mark, rest = text.rpartition(_MARK)
+    if not mark:
+        raise PromptError("the chat template drops the last message, so it cannot be continued")
+    return kept if rest.startswith(" ") else kept.rstrip()
+
+
+class JinjaTemplate:
+    """Each thread that renders has a process of its own, so a slow chat holds up no other."""
+
+    stops: Sequence[str] = ()
+    writes_bos = True
+
+    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
+        self._source = source
+        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._local = threading.local()
+
+    def render(self, messages: Messages, variables: dict[str, Any], max_characters: int) -> str:
+        question = [self._defaults | variables | {"messages": messages}, max_characters]
+        process: _Renderer | None = getattr(self._local, "process", None)
+        if process is None or not process.alive:
+            process = self._local.process = _Renderer(self._source)
+        if (answer := process.ask(question)) is None:
+            raise PromptError(f"the chat template ran past its limit of {renderer.CPU_SECONDS:g} s")
+        if "broken" in answer:
+            raise BrokenTemplateError(f"the chat template is broken: {answer['error']}")
+        if "error" in answer:
+            raise PromptError(f"the chat template refused the messages: {answer['error']}")
+        return answer["text"]
+
+
+class _Renderer:
+    def __init__(self, source: str) -> None:
+        command, pipe = [sys.executable, "-P", renderer.__file__], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe)
+        self._end = weakref.finalize(self, _end, self._process)
+        self._unsent = json.dumps(source) + "\n"
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, question: object) -> dict[str, str] | None:
+        """None if the process ended instead."""
+        stdin, stdout = self._process.stdin, self._process.stdout
+        assert stdin
+        assert stdout
+        with suppress(BrokenPipeError):
+            stdin.write(f"{self._unsent}{json.dumps(question)}\n".encode())
+            stdin.flush()
+        self._unsent = ""
+        if not (line := stdout.readline()).endswith(b"\n"):
+            self._end()
+            return None
+        answer: dict[str, str] = json.loads(line)
+        return answer
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()
