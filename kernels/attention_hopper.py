@@ -152,7 +152,7 @@ def _fetch(inputs, turn, half, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE
     q = gl.load(qkv + (rows * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE + d)
     own = gl.load(positions + _rows_of(tile, _SCORES, GROUP)[0])
     span = gl.load(item + 2), gl.load(item + 3), gl.load(item + 5)
-    return tile, span, q, own, gl.load(positions + tile[1])
+    return tile, span, q, own
 
 
 @gluon.jit
@@ -180,10 +180,11 @@ def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl
     blocks = 0
     fetched = _fetch(inputs, 0, HALF, KV_HEADS, GROUP, SIZE)
     for turn in range(turns):
-        tile, span, loaded, positions, first_position = fetched
+        tile, span, loaded, positions = fetched
         first, end, part = span
         limits = gl.minimum(positions + 1, end)
-        seen_by_all = gl.minimum(first_position + 1, end) // _BLOCK * _BLOCK
+        # Not fetched ahead: Triton 3.6 drops a carried value that only bounds an inner loop.
+        seen_by_all = gl.minimum(gl.load(inputs[2] + tile[1]) + 1, end) // _BLOCK * _BLOCK
         q.store(loaded)
         fence_async_shared()
         gl.thread_barrier()
