@@ -1,0 +1,119 @@
+"""The CPU's own paths: packed weights and their fallbacks, attention in place, and sampling."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from radixmesh.kernels import reference
+from radixmesh.kernels.draws import DRAW, gumbel
+from radixmesh.services.worker import loading
+from radixmesh.services.worker.backends import Pool, plain_layers
+from radixmesh.settings import Settings
+from tests.support.checkpoints import tiny_model
+from tests.support.driving import Job, logprob_error, run_jobs, shared_prefix_jobs
+
+TOLERANCES = {"float32": 1e-3, "float16": 1e-3, "bfloat16": 0.4}
+"""For SmolLM2, whose bfloat16 weights float16 holds almost exactly."""
+
+
+def save(folder, family="llama", **config):
+    """Its weights are exact in every dtype, so that only arithmetic can err."""
+    model = tiny_model(family, vocab_size=300, **config).bfloat16().half().float()
+    model.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def load(folder, **settings):
+    settings = Settings(str(folder), device="cpu", max_total_tokens=2048, **settings)
+    return loading.load_engine(settings)
+
+
+def change_pool(monkeypatch, change):
+    monkeypatch.setattr(loading, "Pool", lambda cache, *rest: Pool(change(cache), *rest))
+
+
+def error_of(engine, model):
+    lengths = [(40, 3), (40, 30), (0, 1), (0, 75), (0, 15)]
+    return logprob_error(model, run_jobs(engine, shared_prefix_jobs(300, lengths, 4)))
+
+
+def test_the_default_follows_transformers_on_smollm2(smollm2):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    texts = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, " * 9]
+    engine = load(smollm2)
+    jobs = run_jobs(engine, [Job(tokenizer.encode(text), 8) for text in texts])
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    assert logprob_error(model, jobs) < TOLERANCES[engine.info.dtype]
+
+
+@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="not x86")
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("llama", {"attention_bias": True, "mlp_bias": True}), ("qwen3", {"intermediate_size": 75})],
+)
+def test_float16_weights_get_float32_arithmetic(tmp_path, family, config):
+    model = save(tmp_path, family, **config)
+    assert error_of(load(tmp_path, dtype="float16"), model) < 1e-4
+
+
+def missing(weight, bias):
+    raise AttributeError("this torch has no such operator")
+
+
+def wrong(weight, bias):
+    return lambda x: x @ weight.float().T
+
+
+@pytest.mark.parametrize("broken", [missing, wrong])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("auto", 1e-4), ("float16", 0.04)])
+def test_a_torch_without_packed_products_still_serves(
+    tmp_path, monkeypatch, broken, dtype, tolerance
+):
+    monkeypatch.setattr(plain_layers, "_fbgemm", broken)
+    monkeypatch.setattr(plain_layers, "_onednn", broken)
+    model = save(tmp_path)
+    engine = load(tmp_path, dtype=dtype)
+    assert engine.info.dtype == dtype.replace("auto", "float32")
+    assert error_of(engine, model) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
+def test_a_model_left_unprepared_as_on_a_gpu_works(tmp_path, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr("radixmesh.services.worker.backends.plain.prepare", lambda model: None)
+    change_pool(monkeypatch, lambda cache: cache.to(getattr(torch, dtype)))
+    model = save(tmp_path, "qwen3")
+    assert error_of(load(tmp_path, dtype=dtype), model) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_step_depends_on_a_cell_that_it_has_not_written(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    model = save(tmp_path, num_key_value_heads=rng.choice([1, 2, 4]))
+    sizes = {"page_size": rng.choice([1, 4, 16]), "chunked_prefill_size": rng.choice([5, 33, 512])}
+    change_pool(monkeypatch, lambda cache: cache.fill_(torch.nan))
+    engine = load(tmp_path, dtype="float32", **sizes)
+    lengths = [(rng.choice([0, 37]), rng.randint(1, 90)) for _ in range(9)]
+    assert logprob_error(model, run_jobs(engine, shared_prefix_jobs(300, lengths, 6, seed))) < 1e-4
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 8])
+def test_sampling_draws_what_a_full_sort_would(spread):
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(200, 999)) * spread).astype(np.float32).round(2)  # With ties.
+    draws = np.zeros(len(logits), DRAW)
+    draws["key"] = rng.integers(2**63, size=len(logits))
+    draws["temperature"] = rng.choice([0.3, 1, 2], len(logits))
+    draws["top_p"] = rng.choice([1e-6, 0.3, 0.9, 0.999, 1], len(logits))
+    draws["top_k"] = rng.choice([1, 5, 998, 2**31 - 1], len(logits))
+    expected = []
+    for row, (key, temperature, top_p, top_k, _) in zip(logits, draws.tolist(), strict=True):
+        scaled = (row - row.max()) / temperature
+        ranked = np.sort(scaled)[::-1]
+        mass = np.exp(ranked.astype(float)).cumsum()
+        least = ranked[min(top_k - 1, (mass < top_p * mass[-1]).sum())]
+        noisy = scaled + gumbel(key, np.arange(len(row), dtype=np.uint32))
+        expected.append(np.where(scaled >= least, noisy, -np.inf).argmax())
+    assert reference.sample(torch.from_numpy(logits), draws).tolist() == expected
