@@ -163,8 +163,8 @@ class Engine:
                 bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
             bar.update(done - bar.n)
 
-        shown = progress and prompts.count > 1
-        with tqdm(total=prompts.count, unit="prompt", disable=not shown, miniters=0) as bar:
+        total, hidden = prompts.count, not progress or prompts.count < 2
+        with tqdm(total=total, unit="prompt", disable=hidden, miniters=0, mininterval=1) as bar:
             answer = self._background.run(self._answer(path, prompts, count), draw)
             draw()
         return answer
