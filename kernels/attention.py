@@ -263,8 +263,6 @@ def _wide(
 KEY_BLOCK = 128
 """An item's first key is a multiple of this, or of the narrow kernel's block for a narrow item."""
 
-NARROW = {"block": 64, "num_warps": 4, "num_stages": 2}
-
 
 def _small(cache: Tensor) -> bool:
     """Whether a head leaves room in shared memory for the faster, larger blocks."""
@@ -303,8 +301,8 @@ def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
     block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
-        *(*_shape(out, cache, work), NARROW["block"] if _small(cache) else 32, block_g),
-        num_warps=NARROW["num_warps"],
-        num_stages=NARROW["num_stages"],
+        *(*_shape(out, cache, work), 64 if _small(cache) else 32, block_g),
+        num_warps=4,
+        num_stages=2,
         **OVERLAP,
     )

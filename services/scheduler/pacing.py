@@ -2,8 +2,10 @@
 
 import math
 
-SHORT_STEP_SECONDS = 0.003
-"""Below this, one queued step is too little to cover a round trip to the worker."""
+ROUND_TRIP_SECONDS = 0.003
+"""From a step's end to the launch of the plan that answers it, on a slow host."""
+
+MAX_DEPTH = 6
 
 LONG_CPU_STEP_SECONDS = 0.05
 """Above this, a round trip costs a CPU less than a queued step costs a new request."""
@@ -26,7 +28,7 @@ class Pacer:
         if not self._overlap or (self._on_cpu and busy_seconds > LONG_CPU_STEP_SECONDS):
             self.depth = 1
         else:
-            self.depth = 3 if busy_seconds < SHORT_STEP_SECONDS else 2
+            self.depth = min(2 + int(ROUND_TRIP_SECONDS / max(busy_seconds, 1e-6)), MAX_DEPTH)
 
     def gather(self, tokens: int, now: float) -> None:
         """A step has just left for an idle device, and may be the head of a burst.

@@ -17,11 +17,11 @@ from radixmesh.services.worker.transfers import Delivery
 class _Mark:
     """A point in the device's work."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
         self._time = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if on_gpu else None
+        self._event = None if stream is None else torch.cuda.Event(enable_timing=True)
         if self._event:
-            self._event.record()
+            self._event.record(stream)
 
     def reached(self) -> bool:
         return not self._event or self._event.query()
@@ -57,10 +57,10 @@ class Engine:
     def __init__(self, runner: Runner, info: ModelInfo, capacity: Capacity) -> None:
         self.info, self.capacity, self.backend = info, capacity, runner.backend
         self._runner = runner
-        self._on_gpu = info.device == "cuda"
+        self._stream = torch.cuda.default_stream() if info.device == "cuda" else None
         self._slots = Slots(capacity, info.context_length)
         self._flights: deque[_Flight] = deque()
-        self._last_end = _Mark(self._on_gpu)
+        self._last_end = _Mark(self._stream)
 
     @property
     def in_flight(self) -> int:
@@ -73,11 +73,11 @@ class Engine:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         step = self._slots.apply(plan)
-        began = _Mark(self._on_gpu)
+        began = _Mark(self._stream)
         for admission in step.admissions:
             self._runner.admit(admission)
         deliveries = self._runner.run(step)
-        self._flights.append(_Flight(plan.step, deliveries, began, _Mark(self._on_gpu)))
+        self._flights.append(_Flight(plan.step, deliveries, began, _Mark(self._stream)))
 
     def collect(self) -> list[Result]:
         """The results of the steps that have ended. Never waits."""

@@ -18,6 +18,9 @@ from radixmesh.startup import freeze_heap
 
 log = logging.getLogger(__name__)
 
+_GAP_SECONDS = 0.001
+"""A frame for each shorter step would cost every service about as much as the step takes."""
+
 
 class Worker(WorkerServicer):
     def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
@@ -62,7 +65,10 @@ class Worker(WorkerServicer):
             await superseded.wait()
 
         await until_first_ends(
-            read(), self._drive(plans, outbox), outbox.pump(context.write), yield_to_next()
+            read(),
+            self._drive(plans, outbox),
+            outbox.pump(context.write, _GAP_SECONDS),
+            yield_to_next(),
         )
 
     async def _drive(self, plans: asyncio.Queue[Plan], outbox: Outbox[Results]) -> None:

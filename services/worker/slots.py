@@ -29,6 +29,8 @@ class Step:
     page_table: Ints
     admissions: Sequence[Admission] = ()
     embeddings: Sequence[Embeddings] = ()
+    streak: int = 0
+    """For how many steps the same spans have advanced, and nothing else, before this one."""
 
 
 class Slots:
@@ -39,6 +41,7 @@ class Slots:
         self._lengths = np.zeros(capacity.num_slots, np.int32)
         self._seeds = np.zeros(capacity.num_slots, np.uint64)
         self._draws = np.zeros(capacity.num_slots, DRAW)
+        self._advanced: tuple[bytes, Step] | None = None
 
     def apply(self, plan: Plan) -> Step:
         for admission in plan.admissions:
@@ -52,22 +55,36 @@ class Slots:
                 raise LinkError("a plan names a page outside the pool")
             self.page_table[writes[:, 0], writes[:, 1]] = writes[:, 2]
 
+        if self._advanced and self._advanced[0] == plan.spans and not plan.admissions:
+            step = self._repeat(self._advanced[1], writes)
+        else:
+            step = self._resolve(plan, writes)
+        self._lengths[step.slots] = ends = step.starts + step.counts
+        if ends.max() > self._context_length:
+            raise LinkError("a plan passes the context's limit of tokens")
+        step.draws["key"] = noise_keys(self._seeds[step.slots], ends)
+        self._advanced = None if plan.tokens else (plan.spans, step)
+        return step
+
+    def _repeat(self, last: Step, writes: Ints) -> Step:
+        """Most steps do this, and a small model's step is shorter than `_resolve` and the rest."""
+        arrays = last.slots, last.starts + 1, last.counts, last.samples, last.tokens
+        return Step(*arrays, last.draws.copy(), writes, self.page_table, streak=last.streak + 1)
+
+    def _resolve(self, plan: Plan, writes: Ints) -> Step:
         slots, starts, counts, logits = unpack(plan.spans).reshape(-1, 4).T
         advancing = starts == ADVANCE
         starts = np.where(advancing, self._lengths[slots], starts)
-        self._lengths[slots] = ends = starts + counts
         tokens = (~slots).repeat(counts)
         known = unpack(plan.tokens)
         if len(tokens) != len(known) + np.count_nonzero(advancing) or logits.max() > 1:
             raise LinkError("a span must feed its tokens or advance by one, and sample at most one")
-        if len(known) > self._capacity.max_feed_tokens or ends.max() > self._context_length:
-            raise LinkError("a plan passes the step's or the context's limit of tokens")
+        if len(known) > self._capacity.max_feed_tokens:
+            raise LinkError("a plan passes the step's limit of tokens")
         if len(known):
             tokens[(~advancing).repeat(counts)] = known
-        draws = self._draws[slots]
-        draws["key"] = noise_keys(self._seeds[slots], ends)
-        arrays = slots, starts, counts, logits > 0, tokens, draws, writes, self.page_table
-        return Step(*arrays, plan.admissions, plan.embeddings)
+        arrays = slots, starts, counts, logits > 0, tokens, self._draws[slots], writes
+        return Step(*arrays, self.page_table, plan.admissions, plan.embeddings)
 
 
 def ragged_range(starts: Ints, counts: Ints) -> Ints:

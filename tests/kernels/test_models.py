@@ -26,8 +26,8 @@ def test_mixed_steps_and_shared_prefixes(tmp_path, monkeypatch, half, family, ex
     model.save_pretrained(tmp_path)
     dtype = torch.float32 if exact else half
     engine = load(tmp_path, dtype, chunked_prefill_size=70, cuda_graph_max_bs=32)
-    jobs = shared_prefix_jobs(304, [(130, 1), (130, 9), (130, 3), (130, 2), (0, 1)], 3)
-    jobs[0].steps = 6
+    jobs = shared_prefix_jobs(304, [(130, 1), (130, 11), (130, 3), (130, 2), (0, 1)], 5)
+    jobs[0].steps = 8
     tolerance = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.4}[dtype]
     assert logprob_error(model, run_jobs(engine, jobs)) < tolerance
 

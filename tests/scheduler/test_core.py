@@ -202,7 +202,8 @@ def test_a_result_that_does_not_fit_its_plan_is_an_error(result):
 @pytest.mark.parametrize(
     ("busy_seconds", "options", "depth"),
     [
-        (0.001, {}, 3),
+        (0.0001, {}, 6),
+        (0.002, {}, 3),
         (0.005, {}, 2),
         (0.2, {}, 2),
         (0.02, {"model": CPU_MODEL}, 2),
@@ -213,7 +214,7 @@ def test_a_result_that_does_not_fit_its_plan_is_an_error(result):
 def test_run_ahead_follows_the_length_of_a_step(busy_seconds, options, depth):
     rig = Rig(capacity(), busy_seconds=busy_seconds, **options)
     rig.submit(order(1, [1], 50))
-    rig.step(5)
+    rig.step(9)
     assert len(rig.in_flight) == depth
 
 

@@ -8,8 +8,6 @@ each size is a graph.
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,44 +20,19 @@ from radixmesh.kernels.draws import DRAW, DRAW_WORDS
 from radixmesh.kernels.launch import PROCESSORS
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.services.worker.backends import Edit, Pool, Sampled, Scores, States, Wrap
+from radixmesh.services.worker.backends.description import Description, Layout, Size, blank
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
-from radixmesh.services.worker.backends.items import Divider, Items
+from radixmesh.services.worker.backends.items import Divider
 from radixmesh.services.worker.layers import Model, Ops
-from radixmesh.services.worker.slots import Step, ragged_range
+from radixmesh.services.worker.slots import Step
 
 _CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
 
+_DIVIDE_EVERY = 32
+"""A streak's items grow unevenly, so its attention is divided anew after this many steps."""
+
 _TOP_P_WORD = DRAW.fields["top_p"][1] // 4  # type: ignore[index]
-
-
-class Size(NamedTuple):
-    """All that decides which kernels a trunk launches, and with what arguments."""
-
-    rows: int
-    spans: int
-    narrow: int
-    wide: bool
-
-
-class Layout(NamedTuple):
-    """Where each array starts in a step's description, after the number of wide items."""
-
-    draws: int
-    span_ends: int
-    first_parts: int
-    tokens: int
-    positions: int
-    cells: int
-    narrow: int
-    wide: int
-
-    @staticmethod
-    def of(size: Size) -> "Layout":
-        rows, spans, narrow, _ = size
-        lengths = 1, spans * DRAW_WORDS, spans, spans, rows, rows, rows, narrow * ITEM_WORDS
-        # Triton would compile a kernel again for a pointer that is not aligned to 16 bytes.
-        return Layout(*accumulate(-(-length // 4) * 4 for length in lengths))
 
 
 def _buckets(most: int) -> list[int]:
@@ -102,6 +75,7 @@ class FusedBackend:
         self._weights = cache.new_empty(parts, pool.num_heads, dtype=torch.float32)
         self._hidden = cache.new_zeros(spans, model.head.weight.shape[1])
         self._logits = cache.new_empty(spans, len(model.head.weight))
+        self._last: Description | None = None
         self._graphs: dict[Size | int, torch.cuda.CUDAGraph] = {}
         if cache.is_cuda:
             self._warm_up(graph_rows)
@@ -113,16 +87,21 @@ class FusedBackend:
             writes = self._staged(np.array([at, step.page_table[slots, indices]]))
             writes = writes.to(self._page_table.device, non_blocking=True)
             self._page_table.view(-1)[writes[0]] = writes[1]
-        items = self._divider.divide(step)
-        size = self._size(len(step.tokens), len(items.wide) > 0)
-        self._upload(self._describe(step, items, size))
+        if self._last and step.streak % _DIVIDE_EVERY:
+            self._last.advance(step)
+        else:
+            items = self._divider.divide(step)
+            padded = self._size(len(step.tokens), len(items.wide) > 0)
+            self._last = Description(step, items, padded, self._divider.page_size)
+        size, rows = self._last.size, self._last.rows
+        self._upload(self._last.words)
         if wrap:
-            self._trunk(size, lambda ops: wrap(ops, items.order.argsort()))
+            self._trunk(size, lambda ops: wrap(ops, rows))
         elif graph := self._graphs.get(size):
             graph.replay()
         else:
             self._trunk(size)
-        return States(self._hidden, items.order.argsort())
+        return States(self._hidden, rows)
 
     def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
         spans = _round_up(len(step.slots), self._span_buckets)
@@ -139,39 +118,6 @@ class FusedBackend:
         rows = _round_up(rows, self._row_buckets)
         spans = min(rows, self._span_buckets[-1])
         return Size(rows, spans, self._divider.most_narrow(spans), wide)
-
-    def _blank(self, size: Size, wide_items: int) -> tuple[Layout, Ints]:
-        """A description that is all padding."""
-        at = Layout.of(size)
-        words = np.zeros(at.wide + wide_items * ITEM_WORDS, np.int32)
-        words[0] = wide_items
-        words[at.draws + DRAW_WORDS - 1 : at.span_ends : DRAW_WORDS] = self._num_slots
-        words[at.cells : at.narrow] = -1
-        return at, words
-
-    def _describe(self, step: Step, items: Items, size: Size) -> Ints:
-        order, page_size = items.order, self._divider.page_size
-        slots, positions, counts = step.slots[order], step.starts[order], step.counts[order]
-        if len(step.tokens) == len(order):
-            tokens = step.tokens[order]
-        else:
-            first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
-            tokens = step.tokens[ragged_range(first_rows[order], counts)]
-            slots, positions = slots.repeat(counts), ragged_range(positions, counts)
-        indices, offsets = np.divmod(positions, page_size)
-        at, words = self._blank(size, len(items.wide))
-        for start, values in (
-            (at.draws, step.draws[order].view(np.int32)),
-            (at.span_ends, counts.cumsum() - 1),
-            (at.first_parts, items.first_parts),
-            (at.tokens, tokens),
-            (at.positions, positions),
-            (at.cells, step.page_table[slots, indices] * page_size + offsets),
-            (at.narrow, items.narrow.ravel()),
-            (at.wide, items.wide.ravel()),
-        ):
-            words[start : start + len(values)] = values
-        return words
 
     def _staged(self, words: Ints) -> torch.Tensor:
         """torch keeps pinned memory from reuse until the copy out of it has run."""
@@ -215,10 +161,12 @@ class FusedBackend:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def prepare(key: Size | int, rows: int, launch: Callable[[], None]) -> None:
-            launch()
+            # cuBLAS sets itself up in its first call, which cannot be captured.
+            if rows > graph_rows or not self._graphs:
+                launch()
             if rows <= graph_rows:
                 self._graphs[key] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory)
+                graph.capture_begin(memory, capture_error_mode="relaxed")
                 launch()
                 graph.capture_end()
                 graph.replay()
@@ -226,7 +174,7 @@ class FusedBackend:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for size in sorted(sizes, reverse=True):
-                self._upload(self._blank(size, 0)[1])
+                self._upload(blank(size, self._num_slots))
                 prepare(size, size.rows, partial(self._trunk, size))
                 if not size.wide:
                     prepare(size.spans, size.rows, partial(self._head, size.spans))

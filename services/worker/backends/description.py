@@ -1,0 +1,92 @@
+"""All that the kernels need to know of a step, as one array of int32."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from radixmesh.arrays import Ints
+from radixmesh.kernels.attention import ITEM_WORDS
+from radixmesh.kernels.draws import DRAW_WORDS
+from radixmesh.services.worker.backends.items import Items
+from radixmesh.services.worker.slots import Step, ragged_range
+
+
+class Size(NamedTuple):
+    """All that decides which kernels a trunk launches, and with what arguments."""
+
+    rows: int
+    spans: int
+    narrow: int
+    wide: bool
+
+
+class Layout(NamedTuple):
+    """Where each array starts in a step's description, after the number of wide items."""
+
+    draws: int
+    span_ends: int
+    first_parts: int
+    tokens: int
+    positions: int
+    cells: int
+    narrow: int
+    wide: int
+
+    @staticmethod
+    def of(size: Size) -> "Layout":
+        rows, spans, narrow, _ = size
+        lengths = 1, spans * DRAW_WORDS, spans, spans, rows, rows, rows, narrow * ITEM_WORDS
+        # Triton would compile a kernel again for a pointer that is not aligned to 16 bytes.
+        return Layout(*accumulate(-(-length // 4) * 4 for length in lengths))
+
+
+def blank(size: Size, spare_slot: int, wide_items: int = 0) -> Ints:
+    """A description that is all padding, which samples into `spare_slot`."""
+    at = Layout.of(size)
+    words = np.zeros(at.wide + wide_items * ITEM_WORDS, np.int32)
+    words[0] = wide_items
+    words[at.draws + DRAW_WORDS - 1 : at.span_ends : DRAW_WORDS] = spare_slot
+    words[at.cells : at.narrow] = -1
+    return words
+
+
+class Description:
+    def __init__(self, step: Step, items: Items, size: Size, page_size: int) -> None:
+        self.size, self.rows = size, items.order.argsort()
+        self.words = blank(size, len(step.page_table), len(items.wide))
+        self._at = at = Layout.of(size)
+        self._items, self._page_size = items, page_size
+        order = items.order
+        slots, positions, counts = step.slots[order], step.starts[order], step.counts[order]
+        if len(step.tokens) == len(order):
+            tokens = step.tokens[order]
+        else:
+            first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
+            tokens = step.tokens[ragged_range(first_rows[order], counts)]
+            slots, positions = slots.repeat(counts), ragged_range(positions, counts)
+        self._slots, self._positions = slots, positions
+        self._put(at.span_ends, counts.cumsum() - 1)
+        self._put(at.first_parts, items.first_parts)
+        self._put(at.tokens, tokens)
+        self._put(at.narrow, items.narrow.ravel())
+        self._put(at.wide, items.wide.ravel())
+        self._place(step)
+        row, _, _, end = items.narrow.T[:4]
+        self._open_ends = at.narrow + np.flatnonzero(end > positions[row]) * ITEM_WORDS + 3
+
+    def advance(self, step: Step) -> None:
+        """Describe the next step of a streak: each row's last item takes one more key."""
+        self._positions += 1
+        self.words[self._open_ends] += 1
+        self._place(step)
+
+    def _place(self, step: Step) -> None:
+        indices, offsets = np.divmod(self._positions, self._page_size)
+        pages = step.page_table[self._slots, indices]
+        self._put(self._at.draws, step.draws[self._items.order].view(np.int32))
+        self._put(self._at.positions, self._positions)
+        self._put(self._at.cells, pages * self._page_size + offsets)
+
+    def _put(self, start: int, values: Ints) -> None:
+        self.words[start : start + len(values)] = values
