@@ -4,7 +4,7 @@ On a CPU only the matrices have the model's dtype. All between two products is f
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +23,10 @@ Packer = Callable[[Tensor, Tensor | None], Product]
 
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
-    """Reads float16 and computes in float32, on x86 with AVX2: half the bytes for each token."""
+    """Reads float16 and computes in float32, on x86 with AVX2: half the bytes for each token.
+
+    It pads the inputs to a multiple of 512, which takes memory but no time.
+    """
     ops = torch.ops.quantized
     packed = ops.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
     multiply = ops.linear_dynamic_fp16.default
@@ -57,8 +60,8 @@ def _packer(dtype: torch.dtype) -> Packer:
 
 
 def fastest_dtype() -> torch.dtype:
-    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    if features.get("avx512_bf16") and _packer(torch.bfloat16) is _onednn:
+    """bfloat16 where x86 has instructions for it, else float16 on x86, else float32."""
+    if torch.cpu.get_capabilities().get("avx512_bf16") and _packer(torch.bfloat16) is _onednn:
         return torch.bfloat16
     return torch.float16 if _packer(torch.float16) is _fbgemm else torch.float32
 
