@@ -5,8 +5,8 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 Job = Coroutine[Any, Any, T]
@@ -16,7 +16,11 @@ _TICK_SECONDS = 0.1
 
 
 class Background:
-    def __init__(self) -> None:
+    """`last` runs on the loop once all else has ended."""
+
+    def __init__(self, last: Callable[[], Job[None]]) -> None:
+        self._last = last
+        self._streams: WeakSet[AsyncGenerator[Any, None]] = WeakSet()
         self._owner = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
@@ -24,11 +28,11 @@ class Background:
         self._thread = threading.Thread(target=self._serve, name="radixmesh", daemon=True)
         self._thread.start()
 
-    def stop(self, last: Callable[[], Job[None]]) -> None:
-        """Cancel what still runs, and then run `last`."""
+    def stop(self) -> None:
+        """Cancel what still runs."""
         if os.getpid() != self._owner:
             return
-        self._stopped, self._last = True, last
+        self._stopped = True
         self._loop.call_soon_threadsafe(self._stopping.set)
         # The garbage collector may end an Engine from any thread.
         if threading.current_thread() is not self._thread:
@@ -60,11 +64,11 @@ class Background:
 
     def iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         """Once it is dropped, the loop closes `items`."""
-        while (item := self.run(_next(items))) is not None:
+        while (item := self.run(self._next(items))) is not None:
             yield item
 
     async def aiterate(self, items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-        while (item := await self.arun(_next(items))) is not None:
+        while (item := await self.arun(self._next(items))) is not None:
             yield item
 
     def _submit(self, job: Job[T]) -> Future[T]:
@@ -80,11 +84,15 @@ class Background:
 
     async def _until_stopped(self) -> None:
         await self._stopping.wait()
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
             task.cancel()
-        with suppress(asyncio.CancelledError):
-            await self._last()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        # The loop's own clean-up would close a stream and the generators inside it all at once.
+        for items in list(self._streams):
+            await items.aclose()
+        await self._last()
 
-
-async def _next(items: AsyncGenerator[T, None]) -> T | None:
-    return await anext(items, None)
+    async def _next(self, items: AsyncGenerator[T, None]) -> T | None:
+        self._streams.add(items)
+        return await anext(items, None)

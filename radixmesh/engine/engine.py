@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from radixmesh.client.errors import RadixmeshError
+from radixmesh.client.errors import RadixmeshError, invalid
 from radixmesh.engine.background import Background
 from radixmesh.engine.process import ServerProcess
 from radixmesh.engine.prompts import Prompts
@@ -48,8 +48,8 @@ class Engine:
         """Where other processes reach this mesh by HTTP."""
         self.grpc_address = server.grpc_address
         self._routes = Routes(server, connections)
-        self._background = Background()
-        self._finalizer = weakref.finalize(self, _stop, self._background, self._routes, server)
+        self._background = Background(self._routes.aclose)
+        self._finalizer = weakref.finalize(self, _stop, self._background, server)
 
     def shutdown(self) -> None:
         """Wait until every process is gone. Calls that still run raise RuntimeError."""
@@ -104,6 +104,8 @@ class Engine:
 
     def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Body]:
         """For each pair of a query and a document, its score as `embedding`."""
+        if any(isinstance(pair, str) or len(pair) != 2 for pair in prompt):
+            raise invalid("prompt", "must be a list of pairs of a query and a document")
         bodies = [{"query": query, "documents": [document]} for query, document in prompt]
         calls = self._routes.call_each("/v1/rerank", bodies, len(bodies), lambda _: None)
         return [
@@ -201,8 +203,8 @@ def _listed(answer: Any) -> list[Body]:
     return answer if isinstance(answer, list) else [answer]
 
 
-def _stop(background: Background, routes: Routes, server: ServerProcess) -> None:
+def _stop(background: Background, server: ServerProcess) -> None:
     try:
-        background.stop(routes.aclose)
+        background.stop()
     finally:
         server.stop()

@@ -1,10 +1,12 @@
 """However its caller ends, an Engine leaves no process behind."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
@@ -105,6 +107,25 @@ def test_it_ends_when_its_caller_is_killed_while_it_starts(tiny, tmp_path):
         mesh = wait_until(lambda: len(found := mesh_of(process)) == 6 and found)
         process.kill()
         wait_until(lambda: are_gone(mesh), 10)
+
+
+def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tiny, running, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    others = mesh_of(psutil.Process())
+    engine = Engine(tiny, device="cpu")
+    mesh = [each for each in mesh_of(psutil.Process()) if each not in others]
+    batch = ["A"] * 500, {"max_new_tokens": 2000, "ignore_eos": True}
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(engine.generate, *batch, progress=False)]
+        calls.append(threads.submit(asyncio.run, engine.async_generate(*batch)))
+        wait_until(lambda: running(engine.url) > 500)
+        engine.shutdown()
+        assert len(mesh) == 6
+        assert are_gone(mesh)
+        for call in *calls, threads.submit(engine.generate, "A"):
+            with pytest.raises(RuntimeError, match="shut down"):
+                call.result()
+    engine.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ test("options reach the server", async () => {
   );
   const embedded = await client.generate(
     { embeddings: [new Float32Array(576), new Float32Array(576)] },
-    { maxTokens: 0, promptHiddenStates: true },
+    { maxTokens: 0, hiddenStates: true, promptHiddenStates: true },
   );
   assert.deepEqual([embedded.usage.prompt, embedded.promptHiddenStates[0]?.length], [2, 576]);
 });
