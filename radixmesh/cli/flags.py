@@ -1,11 +1,13 @@
 """Flags from the fields of Settings, and back, with every value checked."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
+from radixmesh.cli import sglang
 from radixmesh.errors import CommandError
 from radixmesh.settings import ADDRESS, Flag, Rule, Service, Settings
 
@@ -61,12 +63,23 @@ def spell(name: str) -> str:
 
 
 def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> None:
-    for field, flag in flags_of(service):
+    own = list(flags_of(service))
+    if any(field.name == "model_path" for field, _ in own):
+        help = "hub name or folder"
+        parser.add_argument("model", nargs="?", type=checked(str), metavar="MODEL", help=help)
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML with flags, which those here override"
+    )
+    _add_flags(parser, own)
+
+
+def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any], Flag]]) -> None:
+    for field, flag in flags:
         options: dict[str, Any]
         if field.type is bool:
             options = {"action": "store_true"}
         elif get_origin(field.type) is Literal:
-            options = {"choices": get_args(field.type), "type": str.lower}
+            options = {"choices": get_args(field.type), "type": _choice}
         else:
             kind: Any = (get_args(field.type) or [field.type])[0]
             options = {
@@ -82,14 +95,30 @@ def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> No
             help=help.replace("%", "%%"),
             **options,
         )
-        if field.name == "model_path":
-            parser.add_argument(
-                "model", nargs="?", type=checked(str), metavar="MODEL", help=flag.help
-            )
+    sglang.add_foreign_flags(parser)
+
+
+def _choice(text: str) -> str:
+    return sglang.SPELLINGS.get(text.lower(), text.lower())
+
+
+def _read_config(path: Path, service: Service | None) -> dict[str, object]:
+    """One file can serve all five services, so each passes over the others' flags."""
+    from radixmesh.cli.config import FileParser
+
+    parser = FileParser(path.expanduser())
+    every = ((field, field.metadata["flag"]) for field in fields(Settings))
+    _add_flags(parser, every if service else flags_of(None))
+    return parser.read()
 
 
 def read_settings(arguments: argparse.Namespace, service: Service | None) -> Settings:
     given = vars(arguments)
+    if arguments.config:
+        saved = _read_config(arguments.config, service)
+        if given.get("model"):
+            saved.pop("model_path", None)
+        given = saved | given
     values = {field.name: given.get(field.name, field.default) for field, _ in flags_of(service)}
     if "model_path" in values:
         names = {values["model_path"], arguments.model} - {"", None}

@@ -1,6 +1,7 @@
 """Parse the command line and hand over. Commands import what they need only once chosen."""
 
 import argparse
+import difflib
 import os
 import sys
 from typing import NoReturn
@@ -16,6 +17,18 @@ _TEMPERATURE = Rule("a number from 0 to 2", lambda value: 0 <= value <= 2)
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"radixmesh: error: {message} (see `{self.prog} --help`)\n")
+
+    def refuse(self, unknown: list[str]) -> NoReturn:
+        flag = unknown[0].partition("=")[0].replace("_", "-")
+        shown = [
+            name
+            for each in self._actions
+            if each.help != argparse.SUPPRESS
+            for name in each.option_strings
+        ]
+        similar = difflib.get_close_matches(flag, shown, 1, 0.8)
+        hint = f"; did you mean {similar[0]}?" if similar else ""
+        self.error(f"not supported: {' '.join(unknown)}{hint}")
 
 
 def build_parser() -> Parser:
@@ -80,7 +93,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 def main() -> None:
     arguments, unknown = build_parser().parse_known_args()
     if unknown:
-        arguments.parser.error(f"not supported: {' '.join(unknown)}")
+        arguments.parser.refuse(unknown)
     try:
         arguments.handler(arguments)
     except CommandError as error:

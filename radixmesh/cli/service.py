@@ -44,6 +44,8 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
         threading.Thread(target=_die_with_supervisor, args=[socket_folder], daemon=True).start()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # OpenMP's threads otherwise spin for milliseconds, on the core that the awaited one needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if service != "worker":
         # NumPy's BLAS starts a spinning thread per core, and only the worker multiplies matrices.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -108,7 +108,8 @@ def test_bad_combinations(arguments, cause):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("serve m --tp-size 2", "--tp-size"),
+        ("serve m --tp 2", "--tp-size can only be 1: a model runs on one device"),
+        ("serve m --context_length 2", "did you mean --context-length?"),
         ("serve m --worker-address a:1", "--worker-address"),
         ("run scheduler --dtype float32", "--dtype"),
         ("bench --num-prompts 3", "--num-prompts"),

@@ -1,0 +1,88 @@
+"""SGLang's flags that are no settings here. docs/sglang.md lists them."""
+
+import argparse
+import sys
+from typing import Any, NamedTuple
+
+
+class Foreign(NamedTuple):
+    flags: str
+    advice: str
+    same: str | None = None
+    """The value that asks for what happens anyway, and so passes. Empty for a switch."""
+
+
+FOREIGN = [
+    Foreign(
+        "--tp-size --tensor-parallel-size --pp-size --pipeline-parallel-size --ep-size "
+        "--expert-parallel-size --attn-dp-size --nnodes",
+        "a model runs on one device",
+        "1",
+    ),
+    Foreign("--node-rank", "a model runs on one device", "0"),
+    Foreign("--dist-init-addr --enable-dp-attention", "a model runs on one device"),
+    Foreign("--dp-size --data-parallel-size", "start a server for each device", "1"),
+    Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
+    Foreign("--kv-cache-dtype", "the KV pool follows --dtype", "auto"),
+    Foreign("--quantization", "serve a 16-bit checkpoint"),
+    Foreign("--max-prefill-tokens", "use --chunked-prefill-size"),
+    Foreign("--enable-hierarchical-cache", "size the device's cache with --max-total-tokens"),
+    Foreign(
+        "--enable-deterministic-inference",
+        "send a seed, and use --max-running-requests 1 --disable-radix-cache",
+    ),
+    Foreign(
+        "--speculative-algorithm --speculative-draft-model-path --speculative-num-steps "
+        "--speculative-eagle-topk --speculative-num-draft-tokens",
+        "leave it out: it changes only the speed",
+    ),
+    Foreign(
+        "--enable-lora --lora-paths --max-lora-rank --max-device-loras --max-loras-per-batch",
+        "merge the adapter into the checkpoint, and serve that",
+    ),
+    Foreign("--tool-call-parser --reasoning-parser", "parse the answer's text in the client"),
+    Foreign("--grammar-backend", "output cannot be constrained; ask for the form in the prompt"),
+    Foreign("--api-key", "check keys in a proxy, and keep --host at 127.0.0.1"),
+    Foreign("--skip-tokenizer-init", "leave it out, send input_ids and read output_ids"),
+    Foreign("--allow-auto-truncate", "shorten prompts, or send truncate to a pooling model"),
+    Foreign("--preferred-sampling-params", "put the values into generation_config.json"),
+    Foreign("--enable-metrics", "read the counters in /server_info"),
+    Foreign("--enable-trace --otlp-traces-endpoint", "read the timings in each response"),
+    Foreign("--enable-cache-report", "usage always has cached tokens", ""),
+    Foreign("--trust-remote-code", "a checkpoint's own code is never run", ""),
+]
+SPELLINGS = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "torch_native": "torch",
+    "warn": "warning",
+}
+"""Other names of the values of our flags."""
+
+
+class _Check(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, _: Any, value: Any, flag: str | None = None
+    ) -> None:
+        foreign: Foreign = self.const
+        if foreign.same == "":
+            print(f"radixmesh: {flag} changes nothing: {foreign.advice}", file=sys.stderr)
+        elif foreign.same is None:
+            parser.error(f"{flag} is not supported: {foreign.advice}")
+        elif value.lower() != foreign.same:
+            parser.error(f"{flag} can only be {foreign.same}: {foreign.advice}")
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    for foreign in FOREIGN:
+        parser.add_argument(
+            *foreign.flags.split(),
+            action=_Check,
+            const=foreign,
+            nargs="*" if foreign.same is None else None if foreign.same else 0,
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
+        )
