@@ -25,7 +25,8 @@ async def pool(
     if dimensions is not None:
         if model.task != "embed":
             raise invalid("dimensions", "is only for embeddings")
-        if not 1 <= dimensions <= (size := model.info.pooled_size):
+        size = model.info.pooled_size
+        if not 1 <= dimensions <= size:
             raise invalid("dimensions", f"must be from 1 to {size}, not {dimensions}")
     for draft in drafts:
         draft.max_tokens = 0

@@ -80,6 +80,7 @@ def main() -> None:
             answer = {"error": f"it needs over {MEMORY_BYTES >> 20} MiB"}
         except Exception as error:  # a program can fail in any way
             answer = {"error": f"{error!s:.400}".encode(errors="replace").decode()}
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)
 
 

@@ -238,10 +238,14 @@ def refusals():
         raise Refused(error.code().name, error_info(details), error.details()) from None
 
 
-def error_info(status):
-    """The reason in a google.rpc.Status, read with messages that have the same field numbers."""
+def error_details(status):
+    """Of a google.rpc.Status, read with messages that have the same field numbers."""
     fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(status))
-    details = [any_pb2.Any.FromString(field.data) for field in fields if field.field_number == 3]
+    return [any_pb2.Any.FromString(field.data) for field in fields if field.field_number == 3]
+
+
+def error_info(status):
+    details = error_details(status)
     assert details[0].type_url == "type.googleapis.com/google.rpc.ErrorInfo"
     return wrappers_pb2.StringValue.FromString(details[0].value).value
 

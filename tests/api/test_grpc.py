@@ -3,9 +3,24 @@ from collections import defaultdict
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 from radixmesh.v1 import inference_pb2 as pb
-from tests.api.clients import Refused, grpc_request, inference, read_grpc, stats
+from tests.api.clients import (
+    Refused,
+    channel_to,
+    error_details,
+    grpc_request,
+    inference,
+    read_grpc,
+    refusals,
+    stats,
+)
 from tests.support.mesh import wait_until
 
 WEEK = "Monday, Tuesday, Wednesday,"
@@ -126,6 +141,16 @@ def test_a_chat_with_ids_only_and_a_made_up_id_and_seed(echo):
     [
         ({}, "input is missing"),
         ({"chat": {}}, "messages"),
+        ({"text": "a", "adapter": "b"}, "adapter is not supported.*'adapters'"),
+        ({"text": "a", "priority": -1}, "priority is not supported"),
+        ({"text": "a", "constraint": {"json_schema": ""}}, "constraint is not supported"),
+        ({"chat": {"tools": [{}]}}, "chat.tools is not supported"),
+        ({"chat": {"messages": [{"role": "user", "parts": [{"media": {}}]}]}}, "media"),
+        ({"embeddings": {"columns": 2, "values": [1]}}, "no rows"),
+        ({"embeddings": {"columns": 2}}, "empty"),
+        ({"embeddings": {"columns": 2, "values": [1, 2]}, "logprobs": {"prompt_start": 0}}, "tok"),
+        ({"text": "a", "output": {"prompt_hidden_states": True}}, "needs output.hidden_states"),
+        ({"text": "a", "logprobs": {"token_ids": [1] * 257}}, "logprobs.token_ids may have"),
         ({"chat": {"messages": [{}]}}, "role"),
         ({"chat": {"messages": [{"role": "user"}], "template_args_json": "[]"}}, "JSON object"),
     ],
@@ -145,3 +170,63 @@ def test_a_late_reader_gets_everything_in_messages_that_it_accepts(echo):
         messages = [first, *messages]
     assert sum(message.ByteSize() for message in messages) > 4 << 20
     assert [len(read_grpc(each).logprobs) for each in by_request(messages).values()] == [600] * 32
+
+
+def test_a_long_prompts_logprobs_come_in_messages_that_a_client_accepts(echo):
+    request = grpc_request([28] * 2000, max_tokens=1, score=True, logprobs=20, chosen=[28] * 200)
+    with inference(echo) as stub:
+        responses = list(stub.Generate(request))
+    assert sum(response.ByteSize() for response in responses) > 4 << 20
+    assert len(read_grpc(responses).prompt_logprobs) == 1999
+
+
+def test_tokens_go_both_ways_and_may_pass_the_context(echo):
+    text = "<|im_start|>世界" + " a" * 5000
+    with inference(echo) as stub:
+        tokens = stub.Tokenize(pb.TokenizeRequest(text=text)).tokens
+        assert stub.Detokenize(pb.DetokenizeRequest(tokens=tokens)).text == text[12:]
+        kept = stub.Detokenize(pb.DetokenizeRequest(tokens=tokens, keep_special_tokens=True))
+        assert kept.text == text
+        chat = {"messages": [{"role": "user", "parts": [{"text": "Name a colour."}]}]}
+        assert len(stub.Tokenize(pb.TokenizeRequest(chat=chat)).tokens.ids) == 34
+        with pytest.raises(Refused, match="49152"), refusals():
+            stub.Detokenize(pb.DetokenizeRequest(tokens={"ids": [49152]}))
+
+
+def test_the_model_tells_what_it_can_do_and_refuses_the_rest(echo):
+    with inference(echo) as stub:
+        (model,) = stub.ListModels(pb.ListModelsRequest()).models
+        assert model == stub.GetModel(pb.GetModelRequest(model="echo"))
+        assert (model.capabilities, model.limits.context_tokens) == (["generate", "chat"], 4096)
+        assert (model.default_sampling.top_k, model.default_sampling.repetition_penalty) == (-1, 1)
+        started = stub.Complete(grpc_request([28], max_tokens=1, n=2, seed=2**64 - 1)).started
+        assert (started.fingerprint, started.seed) == (model.fingerprint, 2**64 - 1)
+        with pytest.raises(Refused, match="--is-embedding") as raised, refusals():
+            stub.Embed(pb.EmbedRequest(inputs=[{"text": "a"}]))
+        assert (raised.value.status, raised.value.code) == (
+            "FAILED_PRECONDITION",
+            "unsupported_task",
+        )
+
+
+def test_health_and_reflection(echo):
+    with channel_to(echo) as channel:
+        health, ask = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest
+        serving = health_pb2.HealthCheckResponse(status="SERVING")
+        assert health.Check(ask()) == serving
+        assert next(health.Watch(ask(service="radixmesh.v1.Inference"))) == serving
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health.Check(ask(service="other"))
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert {"radixmesh.v1.Inference", "grpc.health.v1.Health"} < set(database.get_services())
+        (service,) = database.FindFileContainingSymbol("radixmesh.v1.Inference").service
+        assert len(service.method) == 9
+        # The details of an error can be read with what reflection tells.
+        kind = GetMessageClass(
+            DescriptorPool(database).FindMessageTypeByName("google.rpc.ErrorInfo")
+        )
+    with inference(echo) as stub, pytest.raises(grpc.RpcError) as raised:
+        stub.Complete(grpc_request(WEEK, top_p=2))
+    (packed,) = error_details(dict(raised.value.trailing_metadata())["grpc-status-details-bin"])
+    info = kind.FromString(packed.value)
+    assert (info.reason, dict(info.metadata)) == ("invalid_value", {"param": "sampling.top_p"})

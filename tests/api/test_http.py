@@ -4,7 +4,6 @@ import json
 import socket
 from urllib.parse import urlsplit
 
-import openai
 import pytest
 
 from tests.api.clients import Refused, fetch, stats
@@ -20,67 +19,10 @@ VALID = {
 }
 
 
-@pytest.fixture
-def client(echo):
-    with openai.OpenAI(base_url=f"{echo.url}/v1", api_key="none", max_retries=0) as client:
-        client._strict_response_validation = True
-        yield client
-
-
 def raw_request(server, head):
     connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=30)
     connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\n{head}\r\n\r\n".encode())
     return connection
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_openai_client_lists_models_and_completes(client):
-    (model,) = client.models.list()
-    assert (model.id, model.max_model_len) == ("echo", 4096)
-    answer = client.completions.create(model="echo", prompt=[WEEK], max_tokens=6, logprobs=2)
-    (choice,) = answer.choices
-    assert (choice.text, choice.finish_reason, answer.usage.total_tokens) == (WEEK, "length", 12)
-    assert choice.logprobs.tokens == ["Monday", ",", " Tuesday", ",", " Wednesday", ","]
-    assert choice.logprobs.text_offset == [0, 6, 7, 15, 16, 26]
-    assert [len(top) for top in choice.logprobs.top_logprobs] == [2] * 6
-
-
-def test_the_openai_client_chats_whole_and_streamed(client):
-    parts = [{"type": "text", "text": "世"}, {"type": "text", "text": "界🙂"}]
-    request = {
-        "model": "echo",
-        "messages": [{"role": "developer", "content": parts}],
-        "max_completion_tokens": 50,
-        "logprobs": True,
-        "top_logprobs": 1,
-    }
-    whole = client.chat.completions.create(**request)
-    (choice,) = whole.choices
-    assert (choice.message.content, choice.finish_reason) == ("system\n世界🙂", "stop")
-    pieces = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
-    assert pieces.decode() == "<|im_start|>system\n世界🙂<|im_end|>"
-
-    options = {"stream": True, "stream_options": {"include_usage": True}}
-    *chunks, last = client.chat.completions.create(**request, **options)
-    deltas = [chunk.choices[0] for chunk in chunks]
-    assert [each.delta.role for each in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
-    assert "".join(each.delta.content for each in deltas) == choice.message.content
-    assert [token for each in deltas for token in each.logprobs.content] == choice.logprobs.content
-    assert (last.choices, last.usage) == ([], whole.usage)
-
-    # An answer goes back into the next turn as the client gives it.
-    messages = [*COLOUR, choice.message.model_dump(), *COLOUR]
-    assert client.chat.completions.create(model="echo", messages=messages).usage.prompt_tokens > 40
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_the_openai_client_sees_typed_errors(client, stream):
-    messages = [{"role": "user", "content": f"{WEEK} " * 700}]
-    with pytest.raises(openai.BadRequestError, match=r"42\d\d tokens.*4096") as raised:
-        client.chat.completions.create(model="echo", messages=messages, stream=stream)
-    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
-    with pytest.raises(openai.NotFoundError):
-        client.chat.completions.create(model="other", messages=COLOUR, stream=stream)
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": None}])

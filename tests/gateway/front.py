@@ -29,7 +29,15 @@ def health(url):
 class Front:
     """`model` is a folder; without tokenizer files, it gets a generated tokenizer."""
 
-    def __init__(self, model, *gateway_flags, context=4096, step_seconds=0.001, start=SERVICES):
+    def __init__(
+        self,
+        model,
+        *gateway_flags,
+        context=4096,
+        step_seconds=0.001,
+        start=SERVICES,
+        tokenizer_flags=(),
+    ):
         port, grpc_port = free_ports(2)
         self.url = f"http://127.0.0.1:{port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
@@ -38,6 +46,7 @@ class Front:
         self._model = Path(model)
         self._gateway_flags = ["--port", port, "--grpc-port", grpc_port, *gateway_flags]
         self._scheduler_arguments = [context, step_seconds]
+        self._tokenizer_flags = tokenizer_flags
         self._first = start
 
     def __enter__(self):
@@ -84,13 +93,13 @@ class Front:
             return [f"--{name}-address", f"unix:{self._folder.name}/{name}"]
 
         if service == "scheduler":
-            size = json.loads((self._model / "config.json").read_text())["vocab_size"]
+            size = json.loads((self._model / "config.json").read_bytes())["vocab_size"]
             arguments = [address(service)[1], size, *self._scheduler_arguments, self.weights_id]
             return [sys.executable, "-m", "tests.gateway.echo_scheduler", *arguments]
         model = ["--model-path", self._model, "--load-format", "dummy"]
         flags = {
             "gateway": [*self._gateway_flags, *address("tokenizer"), *address("detokenizer")],
-            "tokenizer": [*model, *address("tokenizer")],
+            "tokenizer": [*model, *self._tokenizer_flags, *address("tokenizer")],
             "detokenizer": [*model, *address("detokenizer"), *address("scheduler")],
         }
         return [*RADIXMESH, "run", service, *flags[service]]

@@ -81,20 +81,6 @@ def to_error(error: ApiError) -> pb.Error:
     return pb.Error(code=code, reason=error.code, message=error.message, param=error.param or "")
 
 
-def status_details(error: ApiError) -> bytes:
-    """A google.rpc.Status with an ErrorInfo and, if it is worth trying again, a RetryInfo."""
-    details = {"ErrorInfo": field(1, error.code.encode()) + field(2, b"radixmesh")}
-    if error.param:
-        details["ErrorInfo"] += field(3, field(1, b"param") + field(2, error.param.encode()))
-    if error.retryable:
-        details["RetryInfo"] = field(1, b"\x08\x01")  # a Duration of one second
-    status = bytes([0x08, to_error(error).code]) + field(2, error.message.encode())
-    for name, value in details.items():
-        url = f"type.googleapis.com/google.rpc.{name}".encode()
-        status += field(3, field(1, url) + field(2, value))
-    return status
-
-
 def field(number: int, data: bytes) -> bytes:
     """A length-delimited protobuf field. Packed fixed-width numbers are one, so they are copied."""
     head, size = [number << 3 | 2], len(data)

@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf import duration_pb2
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
 from radixmesh.services.gateway import limits, pooling
@@ -18,7 +20,7 @@ from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Mailbox, Request
-from radixmesh.services.gateway.rpc import requests, responses
+from radixmesh.services.gateway.rpc import requests, responses, status
 from radixmesh.services.gateway.rpc.batch import Batch
 from radixmesh.services.gateway.rpc.health import Health
 from radixmesh.services.gateway.stream import Stream
@@ -44,9 +46,12 @@ def register(gateway: Gateway, server: grpc.aio.Server) -> None:
     name = _SERVICE.full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
-    reflection.enable_server_reflection(
-        [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    pool = DescriptorPool()
+    for module in pb, health_pb2, reflection_pb2, duration_pb2:
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    pool.AddSerializedFile(status.DETAILS_FILE.SerializeToString())
+    names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server, pool)
 
 
 class Inference:
@@ -162,5 +167,5 @@ def _count(usage: pb.Usage, request: Request) -> None:
 
 
 async def _abort(context: Context, error: ApiError) -> NoReturn:
-    details = (("grpc-status-details-bin", responses.status_details(error)),)
+    details = (("grpc-status-details-bin", status.status_details(error)),)
     await context.abort(error.reason.grpc_status, error.message, details)
