@@ -49,4 +49,5 @@ $(VENV)/.serve: pyproject.toml $(VENV)/.created
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group dev
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/protoc --group protoc
 	touch $@ $(VENV)/.serve

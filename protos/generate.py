@@ -8,14 +8,13 @@ import argparse
 import subprocess
 import sys
 import tempfile
-from importlib.resources import files
 from pathlib import Path
-
-from grpc_tools import protoc
 
 PROTOS = Path(__file__).resolve().parent
 ROOT = PROTOS.parent
 SCRIPTS = Path(sys.executable).parent
+COMPILER = Path(sys.prefix) / "protoc"
+"""Where the Makefile installs the dependency group of that name."""
 BASELINE = PROTOS / "public.binpb"
 
 
@@ -25,12 +24,12 @@ def generate(out: Path) -> dict[Path, str]:
     for outputs, inputs in (("python", "mypy"), sources), (("grpc_python", "mypy_grpc"), services):
         arguments = [
             f"-I{PROTOS}",
-            f"-I{files('grpc_tools') / '_proto'}",
             f"--plugin=protoc-gen-{outputs[1]}={SCRIPTS / f'protoc-gen-{outputs[1]}'}",
             f"--{outputs[0]}_out={out}",
             f"--{outputs[1]}_out=quiet:{out}",
         ]
-        if protoc.main(["protoc", *arguments, *map(str, inputs)]):
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", *arguments, *map(str, inputs)]
+        if subprocess.call(protoc, cwd=COMPILER):
             sys.exit("protoc failed")
     return {path.relative_to(out): path.read_text() for path in out.rglob("*_pb2*")}
 
@@ -51,6 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
+    if not COMPILER.is_dir():
+        sys.exit("run `make protos`, which installs the compiler")
     hold_public_api(check)
     with tempfile.TemporaryDirectory() as out:
         wanted = generate(Path(out))

@@ -133,6 +133,7 @@ def test_scores_are_the_labels_probabilities(engine, reference):
         ({"prompt": W, "sampling_params": {"logit_bias": {49152: 1}}}, "logit_bias"),
         ({"prompt": W, "custom_logit_processor": "mine"}, "custom_logit_processor"),
         ({"input_ids": [9] * 3000}, "2048"),
+        ({"prompt": "a" * (40 << 20)}, "bytes|MiB"),
     ],
 )
 def test_a_bad_request_is_a_value_error_that_names_its_cause(engine, arguments, words):

@@ -59,6 +59,7 @@ def are_gone(processes):
 
 def test_it_outlives_an_interrupt_and_a_forks_exit_and_ends_with_the_script(tiny, tmp_path):
     text = """
+        engine.generate("A", {"max_new_tokens": 1})
         if not os.fork():
             try:
                 engine.generate("A")
@@ -66,6 +67,7 @@ def test_it_outlives_an_interrupt_and_a_forks_exit_and_ends_with_the_script(tiny
                 print(error)
             sys.exit()
         os.wait()
+        engine.generate("A", {"max_new_tokens": 1})
         try:
             print("generating")
             engine.generate(["A"] * 5000, ENDLESS, progress=False)

@@ -6,7 +6,7 @@ import warnings
 from radixmesh.mesh.v1 import common_pb2 as radixmesh_dot_mesh_dot_v1_dot_common__pb2
 from radixmesh.mesh.v1 import tokenizer_pb2 as radixmesh_dot_mesh_dot_v1_dot_tokenizer__pb2
 
-GRPC_GENERATED_VERSION = '1.84.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -19,14 +19,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in radixmesh/mesh/v1/tokenizer_pb2_grpc.py depends on'
+        + f' but the generated code in radixmesh/mesh/v1/tokenizer_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class TokenizerStub:
+class TokenizerStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -52,7 +52,7 @@ class TokenizerStub:
                 _registered_method=True)
 
 
-class TokenizerServicer:
+class TokenizerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Watch(self, request, context):
@@ -101,7 +101,7 @@ def add_TokenizerServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Tokenizer:
+class Tokenizer(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
