@@ -7,6 +7,9 @@ An item is some rows of queries and a range of one slot's keys; a program does i
 
 A row whose keys lie in several items gets a part from each. Its first narrow item takes in the wide
 items' parts, and the one that ends last merges those of the narrow items.
+
+A layer's cache is [pages, 2, KV heads, page size, head size]: the programs of an item's heads then
+read neighbouring memory together, which is a little faster.
 """
 
 import math
@@ -65,26 +68,28 @@ def _attend(
     end,
     limits,
     scale,
+    KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ):
     """Attend to keys `first` to `end`, of which each row sees those below its limit."""
-    keys, values, pages = source
+    keys, pages = source
+    APART: tl.constexpr = KV_HEADS * PAGE  # Cells from a key to its value.
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
     for start in range(first, end, BLOCK_N):
         if PAGE >= BLOCK_N:
-            cells = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE + n
+            cells = tl.load(pages + start // PAGE).to(tl.int64) * 2 * APART + start % PAGE + n
         else:
             cells = tl.load(pages + (start + n) // PAGE, start + n < end, other=0).to(tl.int64)
-            cells = cells * PAGE + n % PAGE
+            cells = cells * 2 * APART + n % PAGE
         at = cells[:, None] * SIZE + d
         inside = (d < SIZE) & (start + n < end)[:, None] if MASKED else d < SIZE
         scores = tl.dot(q, tl.load(keys + at, inside, other=0).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
-        state = _fold(state, scores, scale, tl.load(values + at, inside, other=0))
+        state = _fold(state, scores, scale, tl.load(keys + APART * SIZE + at, inside, other=0))
     return state
 
 
@@ -130,7 +135,6 @@ def _narrow(
     weights,
     arrivals,
     scale,
-    head_stride,
     table_stride,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -152,10 +156,10 @@ def _narrow(
     within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
     queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
     q = tl.load(queries + within, inside, other=0)
-    keys = cache + head.to(tl.int64) * head_stride
-    values = cache + (KV_HEADS + head).to(tl.int64) * head_stride
-    source = keys, values, page_table + slot * table_stride
-    state = _attend(_no_keys_yet(q), q, source, first, end, end, scale, PAGE, SIZE, BLOCK_N, True)
+    source = cache + head * PAGE * SIZE, page_table + slot * table_stride
+    state = _attend(
+        _no_keys_yet(q), q, source, first, end, end, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
+    )
     parts, weights = parts + head * GROUP * SIZE, weights + head * GROUP
     if part == first_narrow:
         state = _merge(state, (parts, weights), first_part, part, HEADS, GROUP, SIZE, BLOCK_G)
@@ -208,7 +212,6 @@ def _wide(
     parts,
     weights,
     scale,
-    head_stride,
     table_stride,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -232,9 +235,7 @@ def _wide(
         q = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * SIZE + d, d < SIZE, other=0)
         limits = tl.minimum(tl.load(positions + rows) + 1, end)
         seen_by_all = tl.minimum(tl.load(positions + row) + 1, end) // BLOCK_N * BLOCK_N
-        keys = cache + head.to(tl.int64) * head_stride
-        values = cache + (KV_HEADS + head).to(tl.int64) * head_stride
-        source = keys, values, page_table + slot * table_stride
+        source = cache + head * PAGE * SIZE, page_table + slot * table_stride
         state = _attend(
             _no_keys_yet(q),
             q,
@@ -243,13 +244,14 @@ def _wide(
             seen_by_all,
             limits,
             scale,
+            KV_HEADS,
             PAGE,
             SIZE,
             BLOCK_N,
             False,
         )
         mixed, peak, total = _attend(
-            state, q, source, seen_by_all, end, limits, scale, PAGE, SIZE, BLOCK_N, True
+            state, q, source, seen_by_all, end, limits, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
         )
         mixed /= total[:, None]
         if part < 0:
@@ -275,9 +277,9 @@ def tile_rows(cache: Tensor) -> int:
 
 
 def _shape(out: Tensor, cache: Tensor, work: Work) -> tuple[float | int, ...]:
-    _, kv_heads, _, page_size, size = cache.shape
+    _, _, kv_heads, page_size, size = cache.shape
     return (
-        *(math.log2(math.e) / math.sqrt(size), cache.stride(1), work.page_table.stride(0)),
+        *(math.log2(math.e) / math.sqrt(size), work.page_table.stride(0)),
         *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
         max(triton.next_power_of_2(size), 16),
     )
@@ -297,7 +299,7 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
 
 def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
     """Runs after the wide items, whose parts it merges."""
-    _, kv_heads, _, _, size = cache.shape
+    _, _, kv_heads, _, size = cache.shape
     block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),

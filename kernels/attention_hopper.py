@@ -35,7 +35,9 @@ _KNOWN_GLUON = triton.__version__.startswith("3.6.")
 
 
 @gluon.jit
-def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.constexpr):
+def _copy_block(
+    boxes, ring, count, pages, start, end, head, HEADS: gl.constexpr, PAGE: gl.constexpr
+):
     """Pages past `end` repeat the last one: they are masked, but must be finite."""
     blocks, full, empty = ring
     ROWS: gl.constexpr = boxes.block_shape[0]
@@ -46,7 +48,8 @@ def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.cons
     cells = ()
     for down in gl.static_range(DOWN):
         key = gl.minimum(start + down * ROWS, (end - 1) // ROWS * ROWS)
-        cells += (first_cell + gl.load(pages + key // PAGE) * PAGE + key % PAGE,)  # type: ignore
+        page = gl.load(pages + key // PAGE)
+        cells += ((page * HEADS + head) * PAGE + key % PAGE,)  # type: ignore
     stage = count % _STAGES
     mbarrier.wait(empty.index(stage), count // _STAGES & 1 ^ 1)
     mbarrier.expect(full.index(stage), _BLOCK * blocks.shape[2] * 2)
@@ -59,9 +62,7 @@ def _copy_block(boxes, ring, count, pages, start, end, first_cell, PAGE: gl.cons
 
 
 @gluon.jit
-def _copy(
-    boxes, keys, values, items, turns, table, head_cells, KV_HEADS: gl.constexpr, PAGE: gl.constexpr
-):
+def _copy(boxes, keys, values, items, turns, table, KV_HEADS: gl.constexpr, PAGE: gl.constexpr):
     page_table, table_stride = table
     count = 0
     for turn in range(turns):
@@ -69,9 +70,9 @@ def _copy(
         item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
         pages, end = page_table + gl.load(item + 1) * table_stride, gl.load(item + 3)
         for start in range(gl.load(item + 2), end, _BLOCK):
-            _copy_block(boxes, keys, count, pages, start, end, head * head_cells, PAGE)
+            _copy_block(boxes, keys, count, pages, start, end, head, 2 * KV_HEADS, PAGE)
             _copy_block(
-                boxes, values, count, pages, start, end, (KV_HEADS + head) * head_cells, PAGE
+                boxes, values, count, pages, start, end, KV_HEADS + head, 2 * KV_HEADS, PAGE
             )
             count += 1
 
@@ -233,7 +234,6 @@ def _wide(
     parts,
     weights,
     scale,
-    head_cells,
     table_stride,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -254,7 +254,7 @@ def _wide(
         [
             (_compute, (step, shared, gl.constexpr(0), KV_HEADS, GROUP)),
             (_compute, (step, shared, gl.constexpr(1), KV_HEADS, GROUP)),
-            (_copy, (boxes, keys, values, items, turns, table, head_cells, KV_HEADS, PAGE)),
+            (_copy, (boxes, keys, values, items, turns, table, KV_HEADS, PAGE)),
         ],
         [4, 1],
         [232, 40],
@@ -267,13 +267,13 @@ def suits(cache: Tensor) -> bool:
 
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
-    _, kv_heads, pages, page_size, size = cache.shape
+    _, _, kv_heads, page_size, size = cache.shape
     box = [min(page_size, KEY_BLOCK), 64]
     boxes = TensorDescriptor.from_tensor(cache.view(-1, size), box, _SWIZZLED.value)
     _wide[(PROCESSORS,)](
         *(out, qkv, boxes, work.page_table, work.wide, work.num_wide, work.positions),
         *(work.first_parts, work.parts, work.weights, math.log2(math.e) / math.sqrt(size)),
-        *(pages * page_size, work.page_table.stride(0)),
+        work.page_table.stride(0),
         *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
         num_warps=4,
         maxnreg=168,

@@ -19,11 +19,14 @@ class Tiling(NamedTuple):
     stages: int
     parts: int = 1
     """The inputs are split into this many ranges, whose products someone else adds up."""
+    more: int = 0
+    """Rows of a second tile below the first, as a tile's sides are powers of two."""
 
 
 @triton.jit
-def _finish(out, y, bias, m, first_n, M, N, GATED: tl.constexpr):
+def _finish(out, y, bias, first_m, first_n, M, N, GATED: tl.constexpr):
     BLOCK_N: tl.constexpr = y.shape[1]
+    m = first_m + tl.arange(0, y.shape[0])[:, None]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
     if bias is not None:
         y += tl.load(bias + n, (n < N) & (tl.program_id(2) == 0), other=0)
@@ -37,16 +40,24 @@ def _finish(out, y, bias, m, first_n, M, N, GATED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["M"])
-def _matmul(out, x_tiles, weight_tiles, bias, M, N, K, part_size, GATED: tl.constexpr):
+def _matmul(out, x_tiles, more_tiles, weight_tiles, bias, M, N, K, part_size, GATED: tl.constexpr):
+    """Computes the transpose, since tensor cores take as few as 16 columns, but 64 rows."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
-    first_m, first_n = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
+    MORE: tl.constexpr = 0 if more_tiles is None else more_tiles.block_shape[0]
+    first_m, first_n = tl.program_id(0) * (BLOCK_M + MORE), tl.program_id(1) * BLOCK_N
     first_k = tl.program_id(2) * part_size
     await_inputs()
-    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    more = tl.zeros((BLOCK_N, MORE if MORE else 16), tl.float32)
     for k in range(first_k, tl.minimum(first_k + part_size, K), x_tiles.block_shape[1]):
-        y = tl.dot(x_tiles.load([first_m, k]), weight_tiles.load([first_n, k]).T, y)
-    _finish(out, y, bias, first_m + tl.arange(0, BLOCK_M)[:, None], first_n, M, N, GATED)
+        weights = weight_tiles.load([first_n, k])
+        y = tl.dot(weights, x_tiles.load([first_m, k]).T, y)
+        if MORE:
+            more = tl.dot(weights, more_tiles.load([first_m + BLOCK_M, k]).T, more)
+    _finish(out, y.T, bias, first_m, first_n, M, N, GATED)
+    if MORE:
+        _finish(out, more.T, bias, first_m + BLOCK_M, first_n, M, N, GATED)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -67,9 +78,13 @@ def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATED: tl.constexpr)
         for k in range(tl.cdiv(K, BLOCK_K)):
             x = x_tiles.load([first_m, k * BLOCK_K])
             y = tl.dot(x, weight_tiles.load([first_n, k * BLOCK_K]).T, y)
-        _finish(out, y, bias, first_m + tl.arange(0, BLOCK_M)[:, None], first_n, M, N, GATED)
+        _finish(out, y, bias, first_m, first_n, M, N, GATED)
 
 
+_SMALL_WEIGHT = 8 << 20
+"""Up to this many values, a product's start and end take longer than reading them."""
+
+_SHARED_BYTES = 224 << 10
 TALL = Tiling(128, 256, 64, 8, 4)
 _SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 6)
 
@@ -81,15 +96,38 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
         return None
     if gated and rows >= 1024:
         return TALL
-    if rows > 128 and rows * n * k > 2**31:  # Arithmetic takes the time, not starting or reading.
-        return None
+    if n * k > _SMALL_WEIGHT:
+        return _streaming(rows, n, k, gated, in_parts)
     for tiling in _SMALLEST_FIRST:
-        if at_once := PROCESSORS // (triton.cdiv(rows, tiling.m) * triton.cdiv(n, tiling.n)):
-            parts = 1 << min(at_once, 4).bit_length() - 1 if in_parts else 1
-            return tiling._replace(m=16 if rows <= 16 else tiling.m, parts=parts)
-    if rows <= 64:
-        return Tiling(16, 128, 128, 4, 3) if rows <= 16 else _SMALLEST_FIRST[1]
-    return Tiling(128, 128, 64, 4, 3) if rows <= 128 else None
+        tiles = triton.cdiv(rows, tiling.m) * triton.cdiv(n, tiling.n)
+        if tiles <= PROCESSORS and rows * n * k <= 2**31:
+            m = min(max(triton.next_power_of_2(rows), 16), tiling.m)
+            return tiling._replace(m=m, parts=_parts(tiles) if in_parts else 1)
+    return None
+
+
+def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling | None:
+    """A program takes all rows, so that the weight is read once."""
+    if gated and 224 < rows <= 256 and 2 * n > PROCESSORS * TALL.n:
+        return TALL
+    if rows > 192 or (rows > 128 and not gated and k < 2 * n):
+        return None
+    m = max(1 << rows.bit_length() - 1, 16)
+    more = max(triton.next_power_of_2(rows - m), 16) if rows > m else 0
+    m, more = (2 * m, 0) if more == m else (m, more)
+    tiles = triton.cdiv(n, 64)
+    if tiles <= PROCESSORS:
+        room, block_n, block_k = _SHARED_BYTES, 64, 256 if rows <= 64 else 128
+    else:  # Two programs share a processor, so that one reads while the other starts or ends.
+        room, block_n, block_k = _SHARED_BYTES // 2, *((64, 128) if rows <= 64 else (128, 64))
+    stages = min(room // (2 * (m + more + block_n) * block_k), 5)
+    warps = 8 if block_n * (m + more) > 128 * 128 else 4
+    parts = _parts(tiles) if in_parts else 1
+    return Tiling(m, block_n, block_k, warps, stages if stages > 2 else 5, parts, more)
+
+
+def _parts(tiles: int) -> int:
+    return 4 if 4 * tiles <= PROCESSORS else 2 if 2 * tiles <= PROCESSORS else 1
 
 
 def matmul(
@@ -99,12 +137,13 @@ def matmul(
     (m, k), n = x.shape, len(weight)
     x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k])
     weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
-    arguments = out, x_tiles, weight_tiles, bias, m, n, k
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **OVERLAP}
     if tiling == TALL:
-        _tall_matmul[(PROCESSORS,)](*arguments, gated, **options)
-    else:
-        part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
-        grid = triton.cdiv(m, tiling.m), triton.cdiv(n, tiling.n), tiling.parts
-        _matmul[grid](*arguments, part_size, gated, **options)
+        _tall_matmul[(PROCESSORS,)](out, x_tiles, weight_tiles, bias, m, n, k, gated, **options)
+        return out
+    more_tiles = TensorDescriptor.from_tensor(x, [tiling.more, tiling.k]) if tiling.more else None
+    part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
+    _matmul[triton.cdiv(m, tiling.m + tiling.more), triton.cdiv(n, tiling.n), tiling.parts](
+        out, x_tiles, more_tiles, weight_tiles, bias, m, n, k, part_size, gated, **options
+    )
     return out

@@ -23,7 +23,7 @@ def _rotate_and_store(
     query_gains,
     key_gains,
     eps,
-    head_stride,
+    PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -52,7 +52,8 @@ def _rotate_and_store(
         (low * cos - high * sin).to(raw_low.dtype),
         (high * cos + low * sin).to(raw_low.dtype),
     )
-    stored = cache + (head - HEADS).to(tl.int64) * head_stride + cell.to(tl.int64) * 2 * HALF + d
+    block = (cell // PAGE).to(tl.int64) * 2 * KV_HEADS + head - HEADS
+    stored = cache + (block * PAGE + cell % PAGE) * 2 * HALF + d
     target = tl.where(is_query, source, stored)
     tl.store(target, _finite(tl.where(is_value, raw_low, low)), inside & (cell >= 0))
     tl.store(target + HALF, _finite(tl.where(is_value, raw_high, high)), inside & (cell >= 0))
@@ -67,12 +68,12 @@ def rotate_and_store(
     norms: tuple[Tensor, Tensor, float] | None,
 ) -> None:
     """Rotate the queries in place, and write keys and values to each row's cell, if it has one."""
-    _, kv_heads, _, _, size = cache.shape
+    _, _, kv_heads, page_size, size = cache.shape
     all_heads = qkv.shape[1] // size
     block_half = triton.next_power_of_2(size // 2)
     block_heads = min(1024 // block_half, triton.next_power_of_2(all_heads))
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, block_heads)](
-        *(qkv, cache, rope, positions, cells, *(norms or (None, None, 0.0)), cache.stride(1)),
+        *(qkv, cache, rope, positions, cells, *(norms or (None, None, 0.0)), page_size),
         *(all_heads - 2 * kv_heads, kv_heads, size // 2, block_heads, block_half),
         **OVERLAP,
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 
 _GAP_SECONDS = 0.001
 """A frame for each shorter step would cost every service about as much as the step takes."""
+
+_AWAKE_SECONDS = 1.0
+"""A GPU's worker polls for this long after a step: a core that has slept starts 1 ms later."""
 
 
 class Worker(WorkerServicer):
@@ -73,13 +77,14 @@ class Worker(WorkerServicer):
 
     async def _drive(self, plans: asyncio.Queue[Plan], outbox: Outbox[Results]) -> None:
         """Poll the device while it works: a thread that waits for it wakes up too late."""
-        engine = self._engine
+        engine, awake_until = self._engine, 0.0
         try:
             while True:
-                if plans.qsize() or not engine.in_flight:
+                if plans.qsize() or not (engine.in_flight or time.monotonic() < awake_until):
                     plan = await plans.get()
                     if engine.backend.asynchronous:
                         engine.launch(plan)
+                        awake_until = time.monotonic() + _AWAKE_SECONDS
                     else:
                         await asyncio.wrap_future(self._thread.submit(engine.launch, plan))
                 if results := engine.collect():

@@ -28,7 +28,7 @@ def test_attention(monkeypatch, device, half, close, wide, size, group, page_siz
     monkeypatch.setattr(wide, "PROCESSORS", 3)  # So that each program does several items.
     dtype, heads = torch.float32 if exact else half, 2 * group
     step = step_of(spans, page_size)
-    shape = 2, 2, step.page_table.max() + 1, page_size, size
+    shape = step.page_table.max() + 1, 2, 2, page_size, size
     cache = torch.randn(shape, device=device).to(dtype)
     if wide is attention_hopper and not wide.suits(cache):
         pytest.skip("needs a Hopper GPU")
@@ -57,7 +57,9 @@ def test_attention(monkeypatch, device, half, close, wide, size, group, page_siz
     for span, own, at in zip(items.order, queries, positions, strict=True):
         pages = ints(step.page_table[None, span])
         visible = ints(np.arange(pages.numel() * page_size) <= at[:, None]).bool()
-        expected += reference.paged_attention(own[None], cache.float(), pages, visible)
+        expected += reference.paged_attention(
+            own[None], cache.float().movedim(0, 2), pages, visible
+        )
     close(out, torch.cat(expected))
     assert not work.arrivals.any()
 
@@ -72,13 +74,13 @@ def test_rotate_and_store(device, half, close, size, normed):
     if normed:
         queries = reference.rms_norm(queries, gains[0].float(), 1e-6)
         keys = reference.rms_norm(keys, gains[1].float(), 1e-6)
-    cache = qkv.new_zeros(2, 2, 4, 4, size)
+    cache = qkv.new_zeros(4, 2, 2, 4, size)
     norms = (*gains, 1e-6) if normed else None
     rotate_and_store(qkv.flatten(1), cache, rope, positions, cells, norms)
 
-    stored = cache.view(2, 2, 16, size).transpose(1, 2)
+    stored = cache.permute(1, 0, 3, 2, 4).flatten(1, 2)
     close(qkv[:2, :18], reference.rotate(queries, rope[[8, 0]]))
     close(stored[0, [13, 2]], reference.rotate(keys, rope[[8, 0]]))
     assert torch.equal(stored[1, [13, 2]].float(), values)
     stored[:, [13, 2]] = 0
-    assert not cache.any()
+    assert not stored.any()

@@ -50,7 +50,7 @@ def test_matvec_adds_to_the_stream(rand, close):
 
 @pytest.mark.parametrize(
     ("rows", "tiling"),
-    [(3, Tiling(16, 64, 64, 4, 3)), (100, Tiling(64, 64, 64, 4, 3)), (2200, TALL)],
+    [(3, Tiling(16, 64, 64, 4, 3)), (170, Tiling(64, 64, 64, 4, 3, more=32)), (2200, TALL)],
 )
 @pytest.mark.parametrize("gated", [False, True])
 def test_matmul(rand, close, rows, tiling, gated):

@@ -16,7 +16,7 @@ class Pool:
     """What every layer's attention reads."""
 
     cache: Tensor
-    """[layers, 2, KV heads, pages, page size, head size]"""
+    """[layers, 2, KV heads, pages, page size, head size]. A backend may reorder a layer."""
     rope: Tensor
     num_heads: int
 

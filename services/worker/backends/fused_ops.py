@@ -54,7 +54,8 @@ class FusedOps:
                 stream.value += linear.bias
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        cache, work = self.pool.cache[attention.index], self.work
+        _, _, kv_heads, _, *page = self.pool.cache.shape
+        cache, work = self.pool.cache[attention.index].view(-1, 2, kv_heads, *page), self.work
         query, key = attention.query_norm, attention.key_norm
         norms = (query.weight, key.weight, key.eps) if query and key else None
         rotate_and_store(qkv, cache, self.pool.rope, work.positions, self.cells, norms)
