@@ -1,5 +1,6 @@
 """What all HTTP routes share: reading a body, errors, and event streams."""
 
+import asyncio
 import codecs
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -28,6 +29,8 @@ _EVENT_HEADERS = {
 _WRITE_BYTES = 1 << 16
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+_turns = asyncio.Semaphore(8)
+"""A burst is parsed a few bodies at a time: the model starts on those, and streams keep flowing."""
 
 
 async def read_object(request: web.BaseRequest) -> dict[str, Any]:
@@ -40,6 +43,8 @@ async def read_object(request: web.BaseRequest) -> dict[str, Any]:
         if too_large:
             message = f"the body may have at most {limits.HTTP_BODY_BYTES} bytes"
             raise ApiError(Reason.REQUEST_TOO_LARGE, message)
+        async with _turns:
+            await asyncio.sleep(0)
         return _decode_object(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, msgspec.DecodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(Reason.INVALID_REQUEST, f"the body must be a JSON object: {error}") from None
