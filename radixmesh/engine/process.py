@@ -1,5 +1,6 @@
 """The `radixmesh serve` behind an Engine."""
 
+import io
 import json
 import os
 import socket
@@ -38,7 +39,6 @@ class ServerProcess:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            errors="replace",
             # Ctrl-C, or a notebook's interrupt, ends a call and leaves the model loaded.
             start_new_session=True,
         )
@@ -66,9 +66,10 @@ class ServerProcess:
             self._process.kill()  # The services die with it.
             self._process.wait()
 
-    def _relay(self, output: IO[str]) -> None:
+    def _relay(self, pipe: IO[bytes]) -> None:
         """Pass the log to sys.stderr, where a notebook shows it, but for the banner and error."""
-        with output:
+        # A progress bar's carriage returns stay as they are.
+        with io.TextIOWrapper(pipe, errors="replace", newline="") as output:
             in_banner = False
             for line in output:
                 in_banner = line.startswith(_READY) or (in_banner and line.startswith("  "))
