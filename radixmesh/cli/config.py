@@ -45,8 +45,8 @@ class FileParser(argparse.ArgumentParser):
         if len(text := read_text(self._path)) > _MAX_BYTES:
             raise CommandError(f"{self._path} may have at most {_MAX_BYTES} characters")
         try:
-            # YAML forbids tabs where editors put them.
-            root = yaml.compose(text.expandtabs(), yaml.SafeLoader)
+            # To YAML, neither a tab nor a web page's no-break space is a space.
+            root = yaml.compose(text.expandtabs().replace("\xa0", " "), yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError) as error:
             cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
             raise CommandError(f"{self._path} is not valid YAML: {cause}") from None

@@ -11,10 +11,16 @@ from radixmesh.cli import sglang
 from radixmesh.errors import CommandError
 from radixmesh.settings import ADDRESS, Flag, Rule, Service, Settings
 
+
+def _is_text(text: str) -> bool:
+    """Joiners are not printable, but Persian and emoji are written with them."""
+    return bool(text.strip()) and text.replace("\u200c", "").replace("\u200d", "").isprintable()
+
+
 _DEFAULT_RULES: dict[type, Rule] = {
     int: Rule("a whole number from 1 to 2147483647", lambda value: 0 < value < 1 << 31),
     float: Rule("a number above 0", lambda value: 0 < value < float("inf")),
-    str: Rule("printable text", lambda value: bool(value.strip()) and value.isprintable()),
+    str: Rule("printable text", _is_text),
 }
 
 

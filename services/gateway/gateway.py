@@ -20,6 +20,8 @@ from radixmesh.services.gateway.tokenizer import TokenizerClient
 Choices = list[Generation]
 """Of one request."""
 
+_NEEDS_NO_TOKENIZER = bytes, Embeddings
+
 
 class _Encoding(NamedTuple):
     task: asyncio.Task[None]
@@ -59,7 +61,7 @@ class Gateway:
         choices = [Generation(request, 0, order, mailbox.notify)]
         for index in range(1, request.unfinished):
             choices.append(Generation(request, index, TextSequence(), mailbox.notify))
-        if isinstance(draft.prompt, bytes | Embeddings):
+        if isinstance(draft.prompt, _NEEDS_NO_TOKENIZER):
             self._start(choices, draft.prompt, draft)
         else:
             question = encode_request(draft.prompt, draft, model)

@@ -24,7 +24,7 @@ class Ledger:
     def __init__(self) -> None:
         self._open: dict[int, Generation] = {}
         self._numbers = count(1)
-        self._send: Callable[[TextOrders], None] | None = None
+        self._frame: Callable[[int], TextOrders] | None = None
         self.held_bytes = 0
 
     def __len__(self) -> int:
@@ -46,8 +46,8 @@ class Ledger:
         if generation.id not in self._open:
             return False
         self._remove(generation)
-        if self._send:
-            self._send(TextOrders(cancels=[generation.id]))
+        if self._frame:
+            self._frame(0).cancels.append(generation.id)
         return True
 
     def receive(self, chunk: TextChunk) -> None:
@@ -58,15 +58,18 @@ class Ledger:
             self._remove(generation)
             _end(generation, chunk)
 
-    def connect(self, send: Callable[[TextOrders], None]) -> None:
-        """Continue every sequence on a new link, in their order of arrival."""
-        self._send = send
+    def connect(self, frame: Callable[[int], TextOrders]) -> None:
+        """Continue every sequence on a new link, in their order of arrival.
+
+        `frame` gives a frame that has yet to leave, with room for about so many bytes.
+        """
+        self._frame = frame
         for generation in self._open.values():
             generation.catch_up()
             self._submit(generation)
 
     def disconnect(self) -> None:
-        self._send = None
+        self._frame = None
         for generation in list(self._open.values()):
             generation.breaks += 1
             if generation.breaks >= limits.BREAKS_WITHOUT_PROGRESS:
@@ -80,11 +83,11 @@ class Ledger:
             generation.fail(ApiError(Reason.UNAVAILABLE, message))
 
     def _submit(self, generation: Generation) -> None:
-        if self._send:
+        if self._frame:
             if generation.request.deadline is not None:
                 left = generation.request.deadline - time.monotonic()
                 generation.order.sequence.seconds_left = max(left, 0)
-            self._send(TextOrders(submits=[generation.order]))
+            self._frame(generation.held_bytes).submits.append(generation.order)
 
     def _remove(self, generation: Generation) -> None:
         del self._open[generation.id]

@@ -11,7 +11,7 @@ from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import DetokenizerStub
-from radixmesh.mesh.v1.scheduler_pb2 import Command, CommandKind, Reply
+from radixmesh.mesh.v1.scheduler_pb2 import CommandKind, Reply
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
@@ -22,6 +22,25 @@ log = logging.getLogger(__name__)
 _COMMAND_SECONDS = 10
 _GAP_SECONDS = 0.002
 """Separate calls arrive one by one. A frame for each would cost every service more than they do."""
+_FRAME_BYTES = 1 << 20
+_ORDER_BYTES = 1 << 10
+"""What an order counts for besides its prompt, so that a frame has a bounded number of them."""
+
+
+class Orders(links.Outbox[TextOrders]):
+    """Orders are written into the frame that carries them, since merging would copy each prompt."""
+
+    _room = 0
+
+    def frame(self, size: int) -> TextOrders:
+        if not self._frames or size > self._room:
+            self.put(TextOrders())
+            self._room = _FRAME_BYTES
+        self._room -= size + _ORDER_BYTES
+        return self._frames[-1]
+
+    def _take(self) -> TextOrders:
+        return self._frames.popleft()
 
 
 class Replica:
@@ -31,7 +50,7 @@ class Replica:
         """Outlives a broken link for as long as requests may wait for the next."""
         self._stub = DetokenizerStub(channel)
         self._settings = settings
-        self._outbox: links.Outbox[TextOrders] | None = None
+        self._outbox: Orders | None = None
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
         self._command_ids = count(1)
         self._give_up: asyncio.TimerHandle | None = None
@@ -48,7 +67,7 @@ class Replica:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
         command_id = next(self._command_ids)
         future = self._replies[command_id] = asyncio.Future[Reply | None]()
-        self._outbox.put(TextOrders(commands=[Command(id=command_id, kind=kind)]))
+        self._outbox.frame(0).commands.add(id=command_id, kind=kind)
         try:
             await asyncio.wait([future], timeout=_COMMAND_SECONDS)
         finally:
@@ -80,7 +99,7 @@ class Replica:
                 if future := self._replies.pop(reply.id, None):
                     future.set_result(reply)
 
-    def _connect(self, model: ServedModel) -> links.Outbox[TextOrders]:
+    def _connect(self, model: ServedModel) -> Orders:
         if self._give_up:
             self._give_up.cancel()
         if self.model and self.model.weights_id != model.weights_id:
@@ -88,8 +107,8 @@ class Replica:
         if self.ledger:
             log.info("continuing %d requests", len(self.ledger))
         self.model = model
-        self._outbox = links.Outbox()
-        self.ledger.connect(self._outbox.put)
+        self._outbox = Orders()
+        self.ledger.connect(self._outbox.frame)
         return self._outbox
 
     def _disconnect(self) -> None:

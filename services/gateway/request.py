@@ -28,9 +28,10 @@ _LOGPROB_BYTES = 128
 def validate(draft: Draft, model: ServedModel) -> TextSequence:
     """The order for the replica, all but its prompt."""
     model.check(draft.model, draft.task)
-    for field, text in ("request_id", draft.request_id), ("cache_salt", draft.cache_salt):
-        if text and len(text) > limits.NAME_CHARACTERS:
-            raise draft.invalid(field, f"must have at most {limits.NAME_CHARACTERS} characters")
+    salt_too_long = len(draft.cache_salt) > limits.NAME_CHARACTERS
+    if salt_too_long or len(draft.request_id or "") > limits.NAME_CHARACTERS:
+        field = "cache_salt" if salt_too_long else "request_id"
+        raise draft.invalid(field, f"must have at most {limits.NAME_CHARACTERS} characters")
     if draft.n is not None:
         _within(draft, "n", draft.n, 1, limits.CHOICES)
     if draft.stream_interval is not None and draft.stream_interval < 1:
@@ -38,10 +39,14 @@ def validate(draft: Draft, model: ServedModel) -> TextSequence:
 
     order = TextSequence()
     sequence, options = order.sequence, order.options
+    sampling = sequence.sampling
     sequence.cache_key = model.cache_key(draft.cache_salt)
-    _set_draw(sequence.sampling, draft, model)
-    _set_penalties(sequence.sampling, draft, model)
-    _set_logprobs(sequence.sampling, draft, model)
+    _set_draw(sampling, draft, model)
+    _set_penalties(sampling, draft, model)
+    if draft.top_logprobs is not None:
+        _within(draft, "top_logprobs", draft.top_logprobs, 0, limits.TOP_LOGPROBS)
+        sampling.top_logprobs = draft.top_logprobs
+        sampling.chosen_ids.extend(_ids(draft, "chosen_ids", limits.CHOSEN_IDS, model))
     _set_stops(order, draft, model)
     options.chunks_per_second = draft.chunks_per_second
     if draft.skip_text:
@@ -155,19 +160,14 @@ def _set_penalties(sampling: Sampling, draft: Draft, model: ServedModel) -> None
         sampling.logit_bias[token_id] = _within(draft, "logit_bias", bias, -100, 100)
 
 
-def _set_logprobs(sampling: Sampling, draft: Draft, model: ServedModel) -> None:
-    if draft.top_logprobs is not None:
-        _within(draft, "top_logprobs", draft.top_logprobs, 0, limits.TOP_LOGPROBS)
-        sampling.top_logprobs = draft.top_logprobs
-        sampling.chosen_ids.extend(_ids(draft, "chosen_ids", limits.CHOSEN_IDS, model))
-
-
 def _set_stops(order: TextSequence, draft: Draft, model: ServedModel) -> None:
-    for field, count in ("max_tokens", draft.max_tokens), ("min_tokens", draft.min_tokens):
-        if count and count < 0:
-            raise draft.invalid(field, f"must be at least 0, not {count}")
-    if draft.min_tokens and draft.max_tokens is not None and draft.min_tokens > draft.max_tokens:
-        raise draft.invalid("min_tokens", f"must be at most {draft.name('max_tokens')}")
+    if draft.max_tokens and draft.max_tokens < 0:
+        raise draft.invalid("max_tokens", f"must be at least 0, not {draft.max_tokens}")
+    if least := draft.min_tokens:
+        if least < 0:
+            raise draft.invalid("min_tokens", f"must be at least 0, not {least}")
+        if draft.max_tokens is not None and least > draft.max_tokens:
+            raise draft.invalid("min_tokens", f"must be at most {draft.name('max_tokens')}")
     if draft.stop:
         order.options.stop_strings.extend(_texts(draft, "stop", limits.STOP_STRINGS))
     if draft.stop_patterns:
@@ -177,11 +177,11 @@ def _set_stops(order: TextSequence, draft: Draft, model: ServedModel) -> None:
         except PatternError as error:
             raise draft.invalid("stop_patterns", str(error)) from None
         order.options.stop_patterns.extend(patterns)
-    stop_ids = order.sequence.stop_token_ids
     if draft.stop_token_ids:
-        stop_ids.extend(_ids(draft, "stop_token_ids", limits.STOP_TOKEN_IDS, model))
+        ids = _ids(draft, "stop_token_ids", limits.STOP_TOKEN_IDS, model)
+        order.sequence.stop_token_ids.extend(ids)
     if not draft.ignore_eos:
-        stop_ids.extend(model.end_token_ids)
+        order.sequence.stop_token_ids.extend(model.end_token_ids)
     if draft.include_stop:
         order.options.include_stop = True
 

@@ -4,9 +4,11 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.api.clients import PROTOCOLS, Refused, call, events, open_url, stats
+from tests.api.clients import PROTOCOLS, Refused, call, channel_to, events, open_url, stats
 from tests.gateway.front import Front, health
 from tests.support.mesh import wait_until
 
@@ -95,3 +97,19 @@ def test_a_stream_that_cannot_go_on_ends_in_an_error(dummy):
             with pytest.raises(Refused, match="shutting down"):
                 list(events(response))
         assert front.processes["gateway"].wait(10) == 0
+
+
+def test_health_is_watched_and_a_response_that_is_cut_off_raises(dummy):
+    with (
+        Front(dummy) as front,
+        channel_to(front) as channel,
+        openai.OpenAI(base_url=f"{front.url}/v1", api_key="none") as client,
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        stream = client.responses.create(input=TEXT, stream=True, extra_body={"ignore_eos": True})
+        front.kill("scheduler")
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        front.processes["gateway"].terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)

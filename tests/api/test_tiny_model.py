@@ -1,9 +1,13 @@
 """A tiny Llama with a SentencePiece-style tokenizer, started from files as Windows saves them."""
 
 import json
+import os
+import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from tests.api.clients import PROTOCOLS, Refused, call, fetch, stats
@@ -73,3 +77,26 @@ def test_requests_stop_when_their_clients_go_whether_running_or_waiting(mesh, st
         wait_until(lambda: sum(load()) == 12 and (prompt > 1 or load() == (4, 8, 0)))
     wait_until(lambda: load() == (0, 0, 12) and not stats(mesh)["held_pages"])
     assert stats(mesh)["generated_tokens"] - before["generated_tokens"] < 4 * 8000
+
+
+@pytest.mark.parametrize("start", [1, 2, 3, 99])
+def test_scoring_may_start_at_or_past_the_prompts_end(mesh, start):
+    body = {"input_ids": [5, 6, 7], "return_logprob": True, "logprob_start_len": start}
+    meta = fetch(mesh, "/generate", body | {"sampling_params": {"max_new_tokens": 0}})["meta_info"]
+    assert [token for _, token, _ in meta["input_token_logprobs"]] == [5, 6, 7][start:]
+
+
+def test_readouts_penalties_and_patterns_outlive_the_detokenizer(mesh):
+    options = {"score": True, "logprobs": 1, "chosen": [7], "states": True, "frequency_penalty": 1}
+    options |= {"max_tokens": 400, "min_tokens": 400, "stop_regex": ["x.{99}x"], "temperature": 0}
+    expected = call(mesh, "grpc", "hello world", **options)
+    with ThreadPoolExecutor() as pool:
+        before = stats(mesh)["generated_tokens"]
+        calls = [pool.submit(call, mesh, p, "hello world", **options) for p in ("grpc", "generate")]
+        wait_until(lambda: stats(mesh)["generated_tokens"] > before + 10)
+        os.kill(mesh.pids()["detokenizer"], signal.SIGKILL)
+    assert "continuing 2 requests" in mesh.log()
+    for result in (each.result() for each in calls):
+        assert result.text == expected.text
+        for name in "prompt_logprobs", "logprobs", "chosen", "states":
+            np.testing.assert_allclose(getattr(result, name), getattr(expected, name), atol=1e-3)

@@ -30,7 +30,7 @@ def test_aliases_abbreviations_and_letter_case():
 def test_each_service_gets_exactly_its_settings(service):
     settings = Settings(
         model_path="-a model's folder",
-        served_model_name="--port=1 é",
+        served_model_name="--port=1 é 👩\u200d👧",
         port=1,
         mem_fraction_static=0.1,
         disable_radix_cache=True,

@@ -64,7 +64,7 @@ def test_each_refused_flag_is_named_with_advice_and_documented(capsys):
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda text: text,
+        lambda text: text.replace(": ", ":\xa0"),
         lambda text: text.replace("\n", " \r\n"),
         lambda text: text.replace("-", "_").replace(": ", ":\t"),
         lambda text: "---\n" + text.replace("true", "Yes").replace("port", "--PORT").rstrip(),

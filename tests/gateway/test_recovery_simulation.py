@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from radixmesh.arrays import pack
+from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.services.detokenizer.filter import Filter
 from radixmesh.services.detokenizer.pieces import Pieces
@@ -31,7 +32,11 @@ class Link:
         self.filter, self.echoes = Filter(PIECES, HIDDEN_SIZE), {}
         self.orders, self.onward, self.updates, self.texts = (deque() for _ in range(4))
         self.ledger = ledger
-        ledger.connect(self.orders.append)
+        ledger.connect(self.frame)
+
+    def frame(self, size):
+        self.orders.append(TextOrders())
+        return self.orders[-1]
 
     def move(self, hop, now):
         if hop == 0 and self.orders:

@@ -42,6 +42,14 @@ NAMES = {
     "template_args": "chat.template_args_json",
 }
 _STOPPING = {"strings": "stop", "patterns": "stop_patterns", "token_ids": "stop_token_ids"}
+_FIELDS = pb.GenerateRequest.DESCRIPTOR.fields_by_name
+_GROUPS = {_FIELDS[name] for name in ("sampling", "stopping", "output")}
+_DRAFT_NAMES = {
+    **{_FIELDS[name]: name for name in ("request_id", "model", "n", "cache_salt")},
+    **{field: field.name for field in pb.Sampling.DESCRIPTOR.fields},
+    **{field: field.name for field in pb.OutputOptions.DESCRIPTOR.fields},
+    **{field: _STOPPING.get(field.name, field.name) for field in pb.Stopping.DESCRIPTOR.fields},
+}
 _CAPABILITIES = {"adapter": "adapters", "priority": "priority", "constraint": "constraints"}
 
 
@@ -53,28 +61,33 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 
 def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float | None) -> Draft:
+    """Takes the prompt's ids out of the request."""
+    prompt: Prompt | None = None
+    if request.HasField("tokens"):  # without them, the request is quick to search
+        refuse_own_unknown_fields(tokens := request.tokens)
+        prompt = ids_of(tokens)
+        request.ClearField("tokens")
     refuse_unknown_fields(request)
     draft = Draft(
         names=NAMES,
-        prompt=prompt_of(request, "input"),
+        prompt=prompt_of(request, "input") if prompt is None else prompt,
         chunks_per_second=chunks_per_second,
         seconds_left=seconds,
         prompt_readouts_once=True,
     )
-    # Only fields that are set cost time, and most have the draft's own names.
+    # Only fields that are set cost time.
     for field, value in request.ListFields():
-        match name := field.name:
-            case "request_id" | "model" | "n" | "cache_salt":
-                setattr(draft, name, value)
-            case "sampling" | "stopping" | "output":
-                for inner, setting in value.ListFields():
-                    setattr(draft, _STOPPING.get(inner.name, inner.name), setting)
-            case "logprobs":
-                draft.top_logprobs, draft.chosen_ids = value.top_k, value.token_ids
-                if value.HasField("prompt_start"):
-                    draft.prompt_logprobs_start = max(value.prompt_start, 1)
-            case "adapter" | "priority" | "constraint" if name != "constraint" or value.ByteSize():
-                raise _lacking(name, _CAPABILITIES[name])
+        if field in _GROUPS:
+            for inner, setting in value.ListFields():
+                setattr(draft, _DRAFT_NAMES[inner], setting)
+        elif name := _DRAFT_NAMES.get(field):
+            setattr(draft, name, value)
+        elif field.name == "logprobs":
+            draft.top_logprobs, draft.chosen_ids = value.top_k, value.token_ids
+            if value.HasField("prompt_start"):
+                draft.prompt_logprobs_start = max(value.prompt_start, 1)
+        elif field.name in _CAPABILITIES and value != pb.Constraint():
+            raise _lacking(field.name, _CAPABILITIES[field.name])
     return draft
 
 
