@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from radixmesh.services.gateway.gateway import Gateway
@@ -12,7 +13,7 @@ from radixmesh.services.gateway.gateway import Gateway
 _WATCH_SECONDS = 0.1
 
 
-class Health:
+class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     def __init__(self, gateway: Gateway, service: str) -> None:
         self._gateway = gateway
         self._names = "", service
@@ -31,6 +32,11 @@ class Health:
             yield (told := self._status(request))
             while self._status(request) == told:
                 await asyncio.sleep(_WATCH_SECONDS)
+
+    async def List(self, request: object, context: grpc.aio.ServicerContext[Any, Any]) -> object:
+        """Served from grpcio-health-checking 1.86 on."""
+        statuses = {name: self._status(HealthCheckRequest(service=name)) for name in self._names}
+        return health_pb2.HealthListResponse(statuses=statuses)
 
     def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
         if request.service not in self._names:
