@@ -30,6 +30,7 @@ class Filter:
         self._with_stops: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._spent_until = float("-inf")
+        self._wrote_readouts = False
 
     @property
     def holds_tokens(self) -> bool:
@@ -78,8 +79,20 @@ class Filter:
                 break
             self._write(sequence, out, now)
 
+    def frames(self, out: TextUpdates) -> list[TextUpdates]:
+        """What to send for `out`. Chunks with readouts could together pass a frame's limit."""
+        if not self._wrote_readouts:
+            return [out] if out.chunks or out.replies else []
+        self._wrote_readouts = False
+        return [
+            *(TextUpdates(chunks=[each]) for each in out.chunks),
+            TextUpdates(replies=out.replies),
+        ]
+
     def _write(self, sequence: Sequence, out: TextUpdates, now: float, cost: int = 1) -> None:
         sequence.write_chunk(out)
+        if sequence.readouts:
+            self._wrote_readouts = True
         self._waiting.pop(sequence.id, None)
         spent_until = self._spent_until + cost * sequence.chunk_seconds
         self._spent_until = min(spent_until, now + BURST_SECONDS)

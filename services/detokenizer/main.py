@@ -41,8 +41,8 @@ class Relay:
     async def pass_updates(self, frames: AsyncIterator[Updates]) -> None:
         async for updates in frames:
             out, stopped = self._filter.translate(updates, time.monotonic())
-            if out.chunks or out.replies:
-                self.to_gateway.put(out)
+            for frame in self._filter.frames(out):
+                self.to_gateway.put(frame)
             if stopped:
                 self.to_scheduler.put(Orders(cancels=stopped))
             if self._filter.holds_tokens:
@@ -54,8 +54,8 @@ class Relay:
             await self._holding.wait()
             await asyncio.sleep(BURST_SECONDS / 2)
             self._filter.release(out := TextUpdates(), time.monotonic())
-            if out.chunks:
-                self.to_gateway.put(out)
+            for frame in self._filter.frames(out):
+                self.to_gateway.put(frame)
             if not self._filter.holds_tokens:
                 self._holding.clear()
 

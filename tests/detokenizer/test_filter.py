@@ -95,3 +95,12 @@ def test_logprobs_in_flight_for_a_cancelled_sequence_go_to_nobody_else():
             assert [token.logprob for token in chunk.logprobs] == expected
             seen[chunk.id] += 1
     assert seen.total() > 3000
+
+
+@pytest.mark.parametrize(("max_tokens", "sizes"), [(1, [3]), (0, [1, 1, 1, 0])])
+def test_chunks_share_a_frame_unless_they_may_have_readouts(max_tokens, sizes):
+    core, echoes = Filter(PIECES), {}
+    for sequence_id in 2, 4, 6:
+        echoes |= submit(core, sequence_id, b"abc", max_tokens)
+    out, _ = core.translate(Updates(progress=[step(echoes)]), 0)
+    assert [len(frame.chunks) for frame in core.frames(out)] == sizes
