@@ -57,9 +57,10 @@ def test_it_generates_by_every_call(grpcurl):
     assert [text_of(r for r in responses if r["request_id"] == name) for name in "ab"] == [G, G]
 
 
-def test_it_shows_an_error(grpcurl):
+def test_it_shows_an_errors_code_and_details(grpcurl):
     request = {"text": W, "sampling": {"temperature": "NaN"}}
     refused = grpcurl("radixmesh.v1.Inference/Generate", send=[request])
     assert refused.returncode == 64 + 3  # grpcurl's way of saying INVALID_ARGUMENT.
     assert "Message: sampling.temperature must be" in refused.stderr
-    assert "google.rpc.ErrorInfo" in refused.stderr
+    assert '"reason": "invalid_value"' in refused.stderr
+    assert '"param": "sampling.temperature"' in refused.stderr
