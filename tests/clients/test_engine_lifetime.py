@@ -42,9 +42,10 @@ def script(tiny, folder, text):
 
 
 def mesh_of(process):
-    """The supervisor and its services."""
-    below = psutil.Process(process.pid).children(recursive=True)
-    return [each for each in below if {"serve", "run"} & set(each.cmdline())]
+    """The supervisor, its five services, and whatever they started."""
+    children = psutil.Process(process.pid).children()
+    supervisors = [each for each in children if "serve" in each.cmdline()]
+    return [each for top in supervisors for each in (top, *top.children(recursive=True))]
 
 
 def are_gone(processes):
@@ -85,7 +86,8 @@ def test_it_outlives_an_interrupt_and_a_forks_exit_and_ends_with_the_script(tiny
         wait_until(lambda: len(psutil.Process(process.pid).net_connections()) > 100)
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=60) == ("3\n", "")
-    assert (process.returncode, len(mesh)) == (0, 6)
+    assert process.returncode == 0
+    assert len(mesh) >= 6
     assert are_gone(mesh)
 
 
@@ -100,13 +102,13 @@ def test_it_ends_when_its_caller_is_killed_though_a_fork_lives_on(tiny, tmp_path
         assert process.stdout.readline() == "generating\n"
         mesh = mesh_of(process)
         process.kill()
-        assert len(mesh) == 6
+        assert len(mesh) >= 6
         wait_until(lambda: are_gone(mesh), 10)
 
 
 def test_it_ends_when_its_caller_is_killed_while_it_starts(tiny, tmp_path):
     with script(tiny, tmp_path, "") as process:
-        mesh = wait_until(lambda: len(found := mesh_of(process)) == 6 and found)
+        mesh = wait_until(lambda: len(found := mesh_of(process)) >= 6 and found)
         process.kill()
         wait_until(lambda: are_gone(mesh), 10)
 
@@ -122,7 +124,7 @@ def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tiny, running
         calls.append(threads.submit(asyncio.run, engine.async_generate(*batch)))
         wait_until(lambda: running(engine.url) > 500)
         engine.shutdown()
-        assert len(mesh) == 6
+        assert len(mesh) >= 6
         assert are_gone(mesh)
         for call in *calls, threads.submit(engine.generate, "A"):
             with pytest.raises(RuntimeError, match="shut down"):
