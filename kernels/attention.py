@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs, prefetch
 
 ITEM_WORDS = 8
 """Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
@@ -149,6 +149,14 @@ def _narrow(
     row, slot, first, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     part, first_part = tl.load(item + 4), tl.load(item + 5)
     first_narrow, num_narrow = tl.load(item + 6), tl.load(item + 7)
+    source = cache + head * PAGE * SIZE, page_table + slot * table_stride
+    if end > 0:
+        # The first keys and values travel while the kernel before this one ends.
+        line = tl.arange(0, 128)
+        key = tl.minimum(first + line // 2 * 64 // SIZE, end - 1)
+        page = tl.load(source[1] + key // PAGE).to(tl.int64)
+        cell = (page * 2 + line % 2) * KV_HEADS * PAGE + key % PAGE
+        prefetch(source[0] + cell * SIZE + line // 2 * 64 % SIZE)
     await_inputs()
     if end == 0:
         return
@@ -156,7 +164,6 @@ def _narrow(
     within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
     queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
     q = tl.load(queries + within, inside, other=0)
-    source = cache + head * PAGE * SIZE, page_table + slot * table_stride
     state = _attend(
         _no_keys_yet(q), q, source, first, end, end, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
     )

@@ -26,3 +26,17 @@ def await_inputs():
     if _OVERLAPS:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start to bring the 128 bytes at each pointer into the L2 cache. Safe before the wait."""
+    if _OVERLAPS:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0",
+            "=r,l",
+            [pointers.to(tl.int64)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -7,7 +7,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from radixmesh.kernels.launch import HOPPER, INTERPRETED, OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.launch import (
+    HOPPER,
+    INTERPRETED,
+    OVERLAP,
+    PROCESSORS,
+    await_inputs,
+    prefetch,
+)
 from radixmesh.kernels.rowwise import gate_pairs
 
 
@@ -40,13 +47,20 @@ def _finish(out, y, bias, first_m, first_n, M, N, GATED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["M"])
-def _matmul(out, x_tiles, more_tiles, weight_tiles, bias, M, N, K, part_size, GATED: tl.constexpr):
+def _matmul(
+    out, x_tiles, more_tiles, weight_tiles, weight, bias, M, N, K, part_size, GATED: tl.constexpr
+):
     """Computes the transpose, since tensor cores take as few as 16 columns, but 64 rows."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
     MORE: tl.constexpr = 0 if more_tiles is None else more_tiles.block_shape[0]
     first_m, first_n = tl.program_id(0) * (BLOCK_M + MORE), tl.program_id(1) * BLOCK_N
     first_k = tl.program_id(2) * part_size
+    # The weight's first 32 KiB travel while the kernel before this one ends.
+    LINES: tl.constexpr = 256 // BLOCK_N
+    line = tl.arange(0, 256)
+    row = tl.minimum(first_n + line // LINES, N - 1).to(tl.int64)
+    prefetch(weight + row * K + tl.minimum(first_k + line % LINES * 64, K - 1))
     await_inputs()
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     more = tl.zeros((BLOCK_N, MORE if MORE else 16), tl.float32)
@@ -144,6 +158,6 @@ def matmul(
     more_tiles = TensorDescriptor.from_tensor(x, [tiling.more, tiling.k]) if tiling.more else None
     part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
     _matmul[triton.cdiv(m, tiling.m + tiling.more), triton.cdiv(n, tiling.n), tiling.parts](
-        out, x_tiles, more_tiles, weight_tiles, bias, m, n, k, part_size, gated, **options
+        out, x_tiles, more_tiles, weight_tiles, weight, bias, m, n, k, part_size, gated, **options
     )
     return out

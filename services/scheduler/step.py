@@ -59,6 +59,9 @@ class Step:
         self._spans += [sequence.advance_span for sequence in sequences]
         self.samplers += sequences
         self.advanced_tokens += len(sequences)
+        # A full step then has exactly the budget's rows, which a GPU need not pad.
+        if 16 * len(sequences) <= self.budget:
+            self.budget -= len(sequences)
 
     def feed(self, sequence: Sequence, start: int) -> int:
         """Feed known tokens as the budget allows, and sample if they are the last.
