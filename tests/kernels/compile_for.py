@@ -1,0 +1,54 @@
+"""Compile a step's kernels for a GPU that is not here, and print each one's shared memory.
+
+python -m tests.kernels.compile_for CAPABILITY
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+
+def pretend(capability):
+    torch.cuda.get_device_capability = lambda: divmod(capability, 10)
+    torch.cuda.get_device_properties = lambda: SimpleNamespace(multi_processor_count=132)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    run = JITFunction.run
+
+    def only_compile(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        print(self.fn.__module__.split(".")[-1] + self.fn.__name__, kernel.metadata.shared)
+
+    JITFunction.run = only_compile
+
+
+def main():
+    pretend(int(sys.argv[1]))
+    from radixmesh.kernels import attention, attention_hopper, matmul
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    ints = empty(4, 16, dtype=torch.int32)
+    work = attention.Work(*[ints] * 6, empty(4), empty(4, dtype=torch.float32), ints)
+    arguments = empty(4, 32 * 128), empty(4, 48 * 128), empty(4, 2, 8, 64, 128), work
+    attention.attend_narrow(*arguments)
+    (attention_hopper if attention_hopper.suits(arguments[2]) else attention).attend_wide(
+        *arguments
+    )
+    for rows, outputs in (48, 6144), (192, 28672), (1024, 6144):
+        weight = empty(outputs, 4096)
+        if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):
+            matmul.matmul(empty(rows, outputs // 2), empty(rows, 4096), weight, None, tiling, True)
+
+
+if __name__ == "__main__":
+    main()
