@@ -29,6 +29,11 @@ def _is_address(text: str) -> bool:
 _PORT = Rule("a port from 1 to 65535", lambda port: 0 < port < 65536)
 _SHARE = Rule("a number above 0 and at most 1", lambda share: 0 < share <= 1)
 _PAGE = Rule("a power of two up to 1024", lambda size: 0 < size <= 1024 and size.bit_count() == 1)
+_PATIENCE = Rule("a number from 0.5 to 3600", lambda seconds: 0.5 <= seconds <= 3600)
+_REDIS = Rule(
+    "a URL that begins with redis://, rediss:// or unix://",
+    lambda url: re.fullmatch(r"(rediss?|unix)://\S+", url) is not None,
+)
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
 ADDRESS = Rule("HOST:PORT, or unix:PATH with a path of at most 103 bytes", _is_address)
 
@@ -78,6 +83,17 @@ class Settings:
     )
     recovery_timeout: float = _flag(
         120.0, "seconds that requests wait for a lost service to come back", "gateway"
+    )
+    freeze_timeout: float = _flag(
+        5.0, "seconds of silence after which a service counts as frozen", *SERVICES, rule=_PATIENCE
+    )
+    redis_url: str | None = _flag(
+        None, "the Redis that holds members and sessions", *SERVICES, rule=_REDIS
+    )
+    store_path: str | None = _flag(
+        None,
+        "the SQLite file used without Redis (default: ~/.local/state/radixmesh/store.sqlite)",
+        "gateway",
     )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")

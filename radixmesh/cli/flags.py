@@ -136,6 +136,8 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
     settings = Settings(**values)
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
+    if settings.redis_url and settings.store_path:
+        raise CommandError("--redis-url and --store-path each name a store: give only one")
     return settings
 
 

@@ -49,7 +49,8 @@ def test_a_service_reads_the_flags_that_it_is_given_and_no_others(service):
         source += "".join(path.read_text() for path in ROOT.glob(f"radixmesh/{shared}.py"))
     read = set(re.findall(r"settings\.(\w+)", source)) & {field.name for field in fields(Settings)}
     given = {field.name for field, _ in flags.flags_of(service)}
-    assert read | {"log_level"} == given
+    for_its_process = {"log_level", "freeze_timeout", "redis_url", "store_path", "replica"}
+    assert read <= given <= read | for_its_process
 
 
 def test_every_flag_is_documented():

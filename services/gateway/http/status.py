@@ -105,6 +105,7 @@ class StatusApi:
         state = {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
         info = {
             **own_flags,
+            "redis_url": self._settings.redis_url and "(hidden)",  # It may hold a password.
             **self._names(),
             "version": radixmesh.__version__,
             "architecture": facts.architecture,

@@ -1,0 +1,26 @@
+"""The state that outlives a process: in Redis if there is one, else in a SQLite file."""
+
+import os
+from pathlib import Path
+
+from radixmesh.errors import StartupError
+from radixmesh.settings import Settings
+from radixmesh.store.base import ABSENT, ConflictError, Entry, Store, StoreError
+from radixmesh.store.sqlite import SqliteStore
+
+__all__ = ["ABSENT", "ConflictError", "Entry", "Store", "StoreError", "open_store"]
+
+
+def open_store(settings: Settings) -> Store:
+    """Nothing is dialled or created before the first call."""
+    if not settings.redis_url:
+        return SqliteStore(Path(settings.store_path or _default_path()).expanduser())
+    try:
+        from radixmesh.store.redis import RedisStore
+    except ImportError as error:
+        raise StartupError("--redis-url needs the Redis client: pip install redis") from error
+    return RedisStore(settings.redis_url)
+
+
+def _default_path() -> str:
+    return f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/radixmesh/store.sqlite"

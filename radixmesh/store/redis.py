@@ -1,0 +1,103 @@
+"""The store in Redis. A key is a hash of its value and version, and all leases share one hash."""
+
+import asyncio
+from itertools import chain
+from math import ceil
+from typing import Any
+
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from radixmesh.errors import StartupError
+from radixmesh.store.base import (
+    CALL_SECONDS,
+    LAYOUT,
+    ConflictError,
+    Entry,
+    Store,
+    StoreError,
+    new_version,
+)
+
+_KEY = f"radixmesh:v{LAYOUT}:key:"
+_LEASES = f"radixmesh:v{LAYOUT}:leases"
+_CONNECTIONS = 16
+
+# A write that is sent again, because its answer was lost, finds its own version.
+_PUT = """
+local value, version, expected, milliseconds = unpack(ARGV)
+local current = redis.call('HGET', KEYS[1], 'version') or '0'
+if expected ~= '' and current ~= expected and current ~= version then return 0 end
+redis.call('DEL', KEYS[1])
+redis.call('HSET', KEYS[1], 'value', value, 'version', version)
+if milliseconds ~= '' then redis.call('PEXPIRE', KEYS[1], milliseconds) end
+return 1
+"""
+# Fields expire by themselves only from Redis 7.4 on, so a value begins with its end, in 16 digits.
+_LEASE = """
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local all, live = redis.call('HGETALL', KEYS[1]), {}
+for i = 1, #all, 2 do
+    if tonumber(all[i + 1]:sub(1, 16)) > now then
+        table.insert(live, {all[i], all[i + 1]:sub(17)})
+    else
+        redis.call('HDEL', KEYS[1], all[i])
+    end
+end
+for i = 2, #ARGV, 2 do
+    redis.call('HSET', KEYS[1], ARGV[i], string.format('%016.0f', now + ARGV[1]) .. ARGV[i + 1])
+end
+return live
+"""
+
+
+class RedisStore(Store):
+    def __init__(self, url: str) -> None:
+        try:
+            # One retry replaces a pooled connection that a restart of Redis has closed.
+            pool = BlockingConnectionPool.from_url(
+                url, max_connections=_CONNECTIONS, retry=Retry(NoBackoff(), 1)
+            )
+            pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError, RedisError) as error:
+            raise StartupError(f"--redis-url cannot be used: {error}") from error
+        self._client = Redis.from_pool(pool)
+
+    async def get(self, key: str) -> Entry | None:
+        value, version = await self._call("HMGET", _KEY + key, "value", "version")
+        return None if version is None else Entry(value, int(version))
+
+    async def put(
+        self, key: str, value: bytes, *, seconds: float | None = None, expect: int | None = None
+    ) -> int:
+        version = new_version()
+        terms = "" if expect is None else expect, "" if seconds is None else ceil(1000 * seconds)
+        if not await self._call("EVAL", _PUT, 1, _KEY + key, value, version, *terms):
+            raise ConflictError(key)
+        return version
+
+    async def touch(self, key: str, seconds: float) -> bool:
+        return bool(await self._call("PEXPIRE", _KEY + key, ceil(1000 * seconds)))
+
+    async def delete(self, key: str) -> bool:
+        return bool(await self._call("DEL", _KEY + key))
+
+    async def lease(self, values: dict[str, bytes], seconds: float) -> dict[str, bytes]:
+        pairs = chain.from_iterable(values.items())
+        live = await self._call("EVAL", _LEASE, 1, _LEASES, ceil(1000 * seconds), *pairs)
+        return {name.decode(): value for name, value in live}
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _call(self, *command: object) -> Any:
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
+        except TimeoutError as error:
+            raise StoreError(f"Redis did not answer within {CALL_SECONDS:g} s") from error
+        except (RedisError, OSError) as error:
+            raise StoreError(f"cannot use Redis: {error}") from error

@@ -1,0 +1,126 @@
+"""The store as a file, which the processes of one machine can share."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from pathlib import Path
+from typing import TypeVar
+
+from radixmesh.store.base import (
+    ABSENT,
+    CALL_SECONDS,
+    LAYOUT,
+    ConflictError,
+    Entry,
+    Store,
+    StoreError,
+    new_version,
+)
+
+Answer = TypeVar("Answer")
+
+_KEYS, _LEASES = f"keys_v{LAYOUT}", f"leases_v{LAYOUT}"
+_SCHEMA = f"""
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    CREATE TABLE IF NOT EXISTS {_KEYS} (key TEXT PRIMARY KEY, ends REAL, version INT, value BLOB);
+    CREATE INDEX IF NOT EXISTS {_KEYS}_ends ON {_KEYS} (ends);
+    CREATE TABLE IF NOT EXISTS {_LEASES} (name TEXT PRIMARY KEY, ends REAL, value BLOB);
+"""
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._thread = ThreadPoolExecutor(1, "store")
+
+    async def get(self, key: str) -> Entry | None:
+        return await self._call(lambda db, now: _get(db, key, now), writes=False)
+
+    async def put(
+        self, key: str, value: bytes, *, seconds: float | None = None, expect: int | None = None
+    ) -> int:
+        def put(db: sqlite3.Connection, now: float) -> int:
+            db.execute(f"DELETE FROM {_KEYS} WHERE ends <= ?", [now])
+            if expect is not None and expect != (_get(db, key, now) or Entry(b"", ABSENT)).version:
+                raise ConflictError(key)
+            ends, version = inf if seconds is None else now + seconds, new_version()
+            db.execute(f"REPLACE INTO {_KEYS} VALUES (?, ?, ?, ?)", [key, ends, version, value])
+            return version
+
+        return await self._call(put)
+
+    async def touch(self, key: str, seconds: float) -> bool:
+        sql = f"UPDATE {_KEYS} SET ends = ? WHERE key = ? AND ends > ?"
+        return await self._call(
+            lambda db, now: db.execute(sql, [now + seconds, key, now]).rowcount > 0
+        )
+
+    async def delete(self, key: str) -> bool:
+        sql = f"DELETE FROM {_KEYS} WHERE key = ? AND ends > ?"
+        return await self._call(lambda db, now: db.execute(sql, [key, now]).rowcount > 0)
+
+    async def lease(self, values: dict[str, bytes], seconds: float) -> dict[str, bytes]:
+        def lease(db: sqlite3.Connection, now: float) -> dict[str, bytes]:
+            live = dict(db.execute(f"SELECT name, value FROM {_LEASES} WHERE ends > ?", [now]))
+            if values:
+                rows = [(name, now + seconds, value) for name, value in values.items()]
+                db.executemany(f"REPLACE INTO {_LEASES} VALUES (?, ?, ?)", rows)
+                db.execute(f"DELETE FROM {_LEASES} WHERE ends <= ?", [now])
+            return live
+
+        return await self._call(lease, writes=bool(values))
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._disconnect))
+        self._thread.shutdown()
+
+    async def _call(
+        self, work: Callable[[sqlite3.Connection, float], Answer], writes: bool = True
+    ) -> Answer:
+        deadline = time.monotonic() + CALL_SECONDS
+
+        def transact() -> Answer:
+            # The wait behind other calls counts, or a locked file would build an endless queue.
+            if time.monotonic() > deadline:
+                raise StoreError(f"the store {self._path} is too busy")
+            try:
+                with (db := self._connection or self._connect(deadline)):
+                    if writes:
+                        db.execute("BEGIN IMMEDIATE")
+                    return work(db, time.time())
+            except (sqlite3.Error, OSError) as error:
+                self._disconnect()
+                raise StoreError(f"cannot use the store {self._path}: {error}") from error
+
+        return await asyncio.wrap_future(self._thread.submit(transact))
+
+    def _connect(self, deadline: float) -> sqlite3.Connection:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self._path.exists():  # Closing a descriptor would drop this process's locks.
+            self._path.touch(mode=0o600)
+        self._connection = db = sqlite3.connect(self._path, CALL_SECONDS, isolation_level=None)
+        while True:
+            try:
+                db.executescript(_SCHEMA)
+                return db
+            except sqlite3.OperationalError as error:
+                # Of two that turn a new file to WAL, one is refused without a wait.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+
+def _get(db: sqlite3.Connection, key: str, now: float) -> Entry | None:
+    sql = f"SELECT value, version FROM {_KEYS} WHERE key = ? AND ends > ?"
+    rows = db.execute(sql, [key, now]).fetchall()
+    return Entry(*rows[0]) if rows else None
