@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
 import grpc
@@ -15,13 +15,21 @@ from radixmesh.mesh.v1.common_pb2 import Hello
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = 1
+PROTOCOL = 2
 """The version of protos/radixmesh/mesh/v1. Raise it with any change of meaning."""
 
 MAX_FRAME_BYTES = 256 << 20
 """A larger frame would end the whole stream, so the gateway's limits keep far below this."""
 
 RETRY_SECONDS = 0.05
+
+BEAT_SECONDS = 0.2
+
+TRIAL_TOKENS = 4
+"""So many tokens on one link clear a sequence of its interruptions. One would not do: a sequence
+could be fed without harm, and crash each worker as it advances."""
+
+_PARTING_SECONDS = 1.0
 
 _MERGED_FRAME_BYTES = 1 << 20
 
@@ -42,14 +50,19 @@ _CHANNEL_OPTIONS = [
 # With gRPC's default, a second server would silently share a busy port.
 _SERVER_OPTIONS = [*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
 
-BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
-"""What reading or writing raises once the other end is gone."""
-
 Frame = TypeVar("Frame", bound=Message)
 
 
 class LinkError(Exception):
     """The other end broke the link's protocol."""
+
+
+class SilenceError(Exception):
+    """The other end is frozen, or cut off."""
+
+
+BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, SilenceError)
+"""What reading or writing raises once the other end is gone."""
 
 
 def check_hello(hello: Hello) -> None:
@@ -96,9 +109,10 @@ class Outbox(Generic[Frame]):
     def __init__(self) -> None:
         self._frames: deque[Frame] = deque()
         self._filled = asyncio.Event()
+        self._emptied = asyncio.Event()
 
     def put(self, frame: Frame) -> None:
-        """Queue `frame`, which the outbox may change. Write greetings to the stream directly."""
+        """Queue `frame`, which the outbox may change."""
         self._frames.append(frame)
         self._filled.set()
 
@@ -111,6 +125,21 @@ class Outbox(Generic[Frame]):
                 await write(self._take())
                 if gap_seconds and not self._frames:
                     await asyncio.sleep(gap_seconds)
+            self._emptied.set()
+
+    async def beat(self, empty: Callable[[], Frame]) -> None:
+        """Show that this loop turns, until cancelled."""
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if not self._frames:
+                self.put(empty())
+
+    async def drain(self) -> None:
+        """Give the pump a moment to write a link's last words."""
+        self._emptied.clear()
+        self._filled.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._emptied.wait(), _PARTING_SECONDS)
 
     def _take(self) -> Frame:
         frame = self._frames.popleft()
@@ -118,6 +147,43 @@ class Outbox(Generic[Frame]):
         while self._frames and (size := size + self._frames[0].ByteSize()) <= _MERGED_FRAME_BYTES:
             frame.MergeFrom(self._frames.popleft())
         return frame
+
+
+class Inbox(Generic[Frame]):
+    """The frames from a dialled peer. Run `watch` beside all that reads or writes on the link."""
+
+    def __init__(self, peer: str, frames: AsyncIterable[Frame], freeze_seconds: float) -> None:
+        self._peer = peer
+        self._frames = aiter(frames)
+        self._freeze_seconds = freeze_seconds
+        self._missed = 0
+
+    def __aiter__(self) -> AsyncIterator[Frame]:
+        return self
+
+    async def __anext__(self) -> Frame:
+        frame = await anext(self._frames)
+        self._missed = 0
+        return frame
+
+    async def greeting(self) -> Hello | None:
+        """Wait while the peer is alive but not ready. None if it ends the link first."""
+        async for frame in self:
+            if frame.HasField("hello"):
+                hello: Hello = frame.hello  # type: ignore[attr-defined]
+                check_hello(hello)
+                return hello
+        return None
+
+    async def watch(self) -> None:
+        """Raise SilenceError once the peer's heartbeats stop.
+
+        Beats are counted, not seconds, so a process that was itself stopped blames nobody.
+        """
+        while (self._missed - 1) * BEAT_SECONDS < self._freeze_seconds:
+            self._missed += 1
+            await asyncio.sleep(BEAT_SECONDS)
+        raise SilenceError(f"the {self._peer} was silent for {self._freeze_seconds:g} s")
 
 
 async def until_first_ends(*jobs: Awaitable[None]) -> None:
@@ -145,6 +211,7 @@ async def keep_linked(peer: str, link: Callable[[], Awaitable[None]]) -> None:
                 cause = error.details()
             else:
                 refused, cause = isinstance(error, LinkError), str(error)
-            log.log(logging.ERROR if refused else logging.DEBUG, "link to %s: %s", peer, cause)
+            loud = refused or isinstance(error, SilenceError)
+            log.log(logging.ERROR if loud else logging.DEBUG, "link to %s: %s", peer, cause)
             pause = 5 if refused else pause
         await asyncio.sleep(pause)

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from itertools import count
+from weakref import WeakSet
 
+from radixmesh.links import TRIAL_TOKENS
 from radixmesh.mesh.v1 import scheduler_pb2
 from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders
-from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.output import Finish
@@ -17,13 +18,19 @@ _REFUSALS = {
     scheduler_pb2.END_REASON_OVERLOADED: Reason.OVERLOADED,
 }
 
+_numbers = count(1)
+"""A sequence gets a new id whenever it is sent, so late chunks of an earlier attempt find none."""
+
+_paused = WeakSet[Generation]()
+"""Shared, so that a pause outlasts a move to another replica."""
+
 
 class Ledger:
-    """With a link, every sequence here has been submitted on it. Without one, all are parked."""
+    """With a link, every sequence that is not paused runs on it. Without one, all are parked."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Generation] = {}
-        self._numbers = count(1)
+        self._open: dict[Generation, None] = {}
+        self._sent: dict[int, Generation] = {}
         self._frame: Callable[[int], TextOrders] | None = None
         self.held_bytes = 0
 
@@ -31,30 +38,62 @@ class Ledger:
         return len(self._open)
 
     def __iter__(self) -> Iterator[Generation]:
-        return iter(self._open.values())
+        return iter(self._open)
+
+    def __contains__(self, generation: Generation) -> bool:
+        return generation in self._open
+
+    @property
+    def active(self) -> int:
+        """How many sequences the replica is working on, or has queued."""
+        return len(self._sent)
 
     def add(self, generation: Generation) -> None:
-        sequence = generation.order.sequence
-        scored = sequence.sampling.HasField("top_logprobs")
-        generation.id = sequence.id = 2 * next(self._numbers) + scored
-        self._open[generation.id] = generation
+        """Take a new sequence, or continue one that another ledger gave up."""
+        self._open[generation] = None
         self.held_bytes += generation.held_bytes
-        self._submit(generation)
+        self._send(generation)
 
     def cancel(self, generation: Generation) -> bool:
         """Whether it was still open."""
-        if generation.id not in self._open:
+        if generation not in self._open:
             return False
+        self._recall(generation)
         self._remove(generation)
-        if self._frame:
-            self._frame(0).cancels.append(generation.id)
         return True
 
+    def pause(self, generation: Generation) -> None:
+        """Free its slot and take no more output, until `resume`. Does nothing if it has ended."""
+        if generation in self._open:
+            _paused.add(generation)
+            self._recall(generation)
+
+    def resume(self, generation: Generation) -> None:
+        """Does nothing unless it is here, and paused."""
+        if generation in _paused and generation in self._open:
+            _paused.remove(generation)
+            self._send(generation)
+
+    def hand_over(self) -> list[Generation]:
+        """Give up every sequence, oldest first, for ledgers of the same weights to `add`."""
+        generations = list(self._open)
+        for generation in generations:
+            self.cancel(generation)
+        return generations
+
     def receive(self, chunk: TextChunk) -> None:
-        if (generation := self._open.get(chunk.id)) is None:
+        if (generation := self._sent.get(chunk.id)) is None:
             return
-        generation.add(chunk)
-        if chunk.HasField("ended"):
+        if not chunk.HasField("ended"):
+            generation.add(chunk)
+        elif chunk.ended.reason == scheduler_pb2.END_REASON_INTERRUPTED:
+            # It is sent again once this link has ended, which it is about to.
+            del self._sent[chunk.id]
+            _catch_up(generation)
+            generation.order.sequence.interruptions += 1
+        else:
+            generation.add(chunk)
+            del self._sent[chunk.id]
             self._remove(generation)
             _end(generation, chunk)
 
@@ -64,34 +103,47 @@ class Ledger:
         `frame` gives a frame that has yet to leave, with room for about so many bytes.
         """
         self._frame = frame
-        for generation in self._open.values():
-            generation.catch_up()
-            self._submit(generation)
+        for generation in self._open:
+            self._send(generation)
 
     def disconnect(self) -> None:
         self._frame = None
-        for generation in list(self._open.values()):
-            generation.breaks += 1
-            if generation.breaks >= limits.BREAKS_WITHOUT_PROGRESS:
-                self._remove(generation)
-                message = f"a service failed {generation.breaks} times without giving a token"
-                generation.fail(ApiError(Reason.INTERNAL, message))
+        self._sent.clear()
 
     def fail_all(self, message: str) -> None:
-        for generation in list(self._open.values()):
+        for generation in list(self._open):
             self.cancel(generation)
             generation.fail(ApiError(Reason.UNAVAILABLE, message))
 
-    def _submit(self, generation: Generation) -> None:
-        if self._frame:
-            if generation.request.deadline is not None:
-                left = generation.request.deadline - time.monotonic()
-                generation.order.sequence.seconds_left = max(left, 0)
-            self._frame(generation.held_bytes).submits.append(generation.order)
+    def _send(self, generation: Generation) -> None:
+        if not self._frame or generation in _paused:
+            return
+        sequence = generation.order.sequence
+        if generation.id:
+            _catch_up(generation)
+            sequence.continued = True
+        scored = sequence.sampling.HasField("top_logprobs")
+        generation.id = sequence.id = 2 * next(_numbers) + scored
+        self._sent[generation.id] = generation
+        if generation.request.deadline is not None:
+            sequence.seconds_left = max(generation.request.deadline - time.monotonic(), 0)
+        self._frame(generation.held_bytes).submits.append(generation.order)
+
+    def _recall(self, generation: Generation) -> None:
+        if self._sent.pop(generation.id, None) and self._frame:
+            self._frame(0).cancels.append(generation.id)
 
     def _remove(self, generation: Generation) -> None:
-        del self._open[generation.id]
+        del self._open[generation]
         self.held_bytes -= generation.held_bytes
+
+
+def _catch_up(generation: Generation) -> None:
+    sequence = generation.order.sequence
+    before = len(sequence.output)
+    generation.catch_up()
+    if len(sequence.output) - before >= 4 * TRIAL_TOKENS:
+        sequence.interruptions = 0
 
 
 def _end(generation: Generation, chunk: TextChunk) -> None:

@@ -4,16 +4,12 @@ import random
 from collections import deque
 from types import SimpleNamespace
 
-import pytest
-
 from radixmesh.arrays import pack
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.services.detokenizer.filter import Filter
 from radixmesh.services.detokenizer.pieces import Pieces
-from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Draft
-from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Mailbox
 from radixmesh.services.gateway.ledger import Ledger
@@ -100,7 +96,7 @@ def run(drafts, rng, break_chance):
     link, waiting, outputs = Link(ledger), deque(drafts), {}
     while waiting or ledger or mailbox:
         now += 0.01
-        if rng.random() < break_chance and all(each.breaks < 3 for each in outputs):
+        if rng.random() < break_chance:
             ledger.disconnect()
             if waiting:
                 outputs |= accept(ledger, waiting.popleft(), mailbox)
@@ -123,15 +119,3 @@ def test_broken_links_and_any_chunking_change_no_output():
         rng = random.Random(seed)
         drafts = [random_draft(rng) for _ in range(6)]
         assert run(drafts, rng, 0.03) == run(drafts, rng, 0), f"seed {seed}"
-
-
-def test_a_request_that_only_ever_sees_broken_links_fails():
-    ledger = Ledger()
-    (generation,) = accept(ledger, Draft(names={}, prompt=pack([97])), Mailbox())
-    for _ in range(limits.BREAKS_WITHOUT_PROGRESS):
-        assert generation.error is None
-        Link(ledger)
-        ledger.disconnect()
-    with pytest.raises(ApiError) as raised:
-        generation.take()
-    assert (raised.value.reason, len(ledger)) == (Reason.INTERNAL, 0)

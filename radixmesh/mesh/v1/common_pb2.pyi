@@ -5,7 +5,8 @@ What several links between services share.
 
 A link is one long-lived two-way stream. The first frame in each direction carries a greeting and
 nothing else. Later frames have only repeated fields, so two frames merge into one by
-concatenation. A `bytes` field described as an array holds little-endian int32 values,
+concatenation. The end that was dialled also sends empty frames as heartbeats, even before its
+greeting. A `bytes` field described as an array holds little-endian int32 values,
 and one described as floats holds little-endian float32 values.
 """
 
@@ -77,8 +78,11 @@ class Hello(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    FOLLOWS_CRASH_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """Both ends must have the same version of these protos."""
+    follows_crash: _builtins.bool
+    """In a worker's first greeting: the process that it replaces crashed, and was not killed."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Set by the end that was dialled, once everything behind it is ready."""
@@ -91,10 +95,11 @@ class Hello(_message.Message):
         protocol: _builtins.int = ...,
         model: Global___ModelInfo | None = ...,
         capacity: Global___Capacity | None = ...,
+        follows_crash: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "model", b"model", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "follows_crash", b"follows_crash", "model", b"model", "protocol", b"protocol"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

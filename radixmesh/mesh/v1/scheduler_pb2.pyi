@@ -37,6 +37,12 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """The sequence is malformed, or could never fit."""
     END_REASON_OVERLOADED: _EndReason.ValueType  # 6
     """The queue is full."""
+    END_REASON_INTERRUPTED: _EndReason.ValueType  # 7
+    """Not an end for its client: it was in a step that failed, and the link is about to end. Send it
+    again, with one more interruption.
+    """
+    END_REASON_CRASHED: _EndReason.ValueType  # 8
+    """It makes a service fail, even alone."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -51,6 +57,12 @@ END_REASON_INVALID: EndReason.ValueType  # 5
 """The sequence is malformed, or could never fit."""
 END_REASON_OVERLOADED: EndReason.ValueType  # 6
 """The queue is full."""
+END_REASON_INTERRUPTED: EndReason.ValueType  # 7
+"""Not an end for its client: it was in a step that failed, and the link is about to end. Send it
+again, with one more interruption.
+"""
+END_REASON_CRASHED: EndReason.ValueType  # 8
+"""It makes a service fail, even alone."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 class _CommandKind:
@@ -63,6 +75,8 @@ class _CommandKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CommandKi
     COMMAND_KIND_STATS: _CommandKind.ValueType  # 1
     COMMAND_KIND_FLUSH_CACHE: _CommandKind.ValueType  # 2
     """Empties the prefix cache. Refused while a sequence runs or waits."""
+    COMMAND_KIND_PREFIXES: _CommandKind.ValueType  # 3
+    """Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
 
 class CommandKind(_CommandKind, metaclass=_CommandKindEnumTypeWrapper): ...
 
@@ -70,6 +84,8 @@ COMMAND_KIND_UNSPECIFIED: CommandKind.ValueType  # 0
 COMMAND_KIND_STATS: CommandKind.ValueType  # 1
 COMMAND_KIND_FLUSH_CACHE: CommandKind.ValueType  # 2
 """Empties the prefix cache. Refused while a sequence runs or waits."""
+COMMAND_KIND_PREFIXES: CommandKind.ValueType  # 3
+"""Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
 Global___CommandKind: _TypeAlias = CommandKind  # noqa: Y015
 
 @_typing.final
@@ -155,6 +171,11 @@ class Sequence(_message.Message):
     HIDDEN_STATES_START_FIELD_NUMBER: _builtins.int
     PROMPT_EMBEDDINGS_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CONTINUED_FIELD_NUMBER: _builtins.int
+    INTERRUPTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice on a link."""
     prompt: _builtins.bytes
@@ -166,7 +187,9 @@ class Sequence(_message.Message):
     END_REASON_LENGTH and no token. With the prompt, it must fit the context and the pool.
     """
     cache_key: _builtins.bytes
-    """Sequences share cached pages only if this is equal: a digest of weights id and cache salt."""
+    """Sequences share cached pages only if this and the tenant are equal: a digest of weights id and
+    cache salt.
+    """
     seconds_left: _builtins.float
     """Time left until the deadline, if there is one."""
     min_tokens: _builtins.int
@@ -189,6 +212,16 @@ class Sequence(_message.Message):
     """For a pair of texts: the position from which tokens are of type 1. 0 is a single text.
     Models with no token types pass over it.
     """
+    tenant: _builtins.str
+    """Tenants share slots, pages, tokens and the queue by weight. Empty is a tenant like any other."""
+    weight: _builtins.float
+    """The tenant's, from 0.001 to 1000; its latest sequence sets it. 0 is read as 1."""
+    priority: _builtins.int
+    """Within a tenant, a higher one starts first and is preempted last."""
+    continued: _builtins.bool
+    """It was accepted before, here or elsewhere, so a full queue does not refuse it."""
+    interruptions: _builtins.int
+    """How often it was interrupted with no progress between. From 2 on it runs alone at first."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
@@ -211,10 +244,15 @@ class Sequence(_message.Message):
         hidden_states_start: _builtins.int | None = ...,
         prompt_embeddings: _builtins.bytes = ...,
         second_segment_start: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        continued: _builtins.bool = ...,
+        interruptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "hidden_states_start", b"hidden_states_start", "id", b"id", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
     _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
@@ -368,25 +406,54 @@ class Reply(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """Why the command was refused; empty if it was carried out."""
     @_builtins.property
     def stats(self) -> Global___Stats: ...
+    @_builtins.property
+    def prefixes(self) -> Global___Prefixes: ...
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         error: _builtins.str = ...,
         stats: Global___Stats | None = ...,
+        prefixes: Global___Prefixes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Prefixes(_message.Message):
+    """What the prefix cache holds, for routing. radixmesh/prefixes.py computes and reads the digests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    block_tokens: _builtins.int
+    digests: _builtins.bytes
+    """Little-endian uint32 values: one for each cached prefix of a whole number of blocks."""
+    def __init__(
+        self,
+        *,
+        block_tokens: _builtins.int = ...,
+        digests: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "digests", b"digests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefixes: _TypeAlias = Prefixes  # noqa: Y015
 
 @_typing.final
 class Stats(_message.Message):
@@ -408,6 +475,7 @@ class Stats(_message.Message):
     DEVICE_BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     DEVICE_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     SCHEDULER_SECONDS_FIELD_NUMBER: _builtins.int
+    WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     free_pages: _builtins.int
@@ -425,6 +493,8 @@ class Stats(_message.Message):
     """Waits between steps while there was work; time with no sequence to run does not count."""
     scheduler_seconds: _builtins.float
     """Time spent planning steps and applying their results."""
+    waiting_tokens: _builtins.int
+    """Known tokens that have yet to be fed, or found in the cache."""
     def __init__(
         self,
         *,
@@ -442,10 +512,11 @@ class Stats(_message.Message):
         device_busy_seconds: _builtins.float = ...,
         device_idle_seconds: _builtins.float = ...,
         scheduler_seconds: _builtins.float = ...,
+        waiting_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "fed_tokens", b"fed_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "fed_tokens", b"fed_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
