@@ -2,6 +2,7 @@
 
 Python's parser reads the syntax. Its matcher can take exponential time, and cannot tell that a
 match has begun, so an automaton runs the patterns instead, following all their paths at once.
+It remembers its latest steps, so that most characters cost one look-up however wide it is.
 """
 
 import re
@@ -35,10 +36,47 @@ class Match(NamedTuple):
     pattern: str
 
 
+class Step(NamedTuple):
+    """What one character does to some paths. A source is a path's index; after them, a new one."""
+
+    states: tuple[int, ...]
+    sources: list[int]
+    ends: list[tuple[int, str]]
+    """The source and pattern of each match that ends before the character."""
+
+
 class Automaton:
     def __init__(self, patterns: Iterable[str]) -> None:
         self.states: list[State] = []
         self.entries = [self._compile(pattern) for pattern in patterns]
+        self._kinds: dict[tuple[bool, ...], str] = {}
+        self.stand_in = lru_cache(maxsize=4096)(self._stand_in)
+        self.step = lru_cache(maxsize=256)(self._step)
+
+    def _stand_in(self, character: str) -> str:
+        """The first character seen that no state can tell from this one."""
+        taken = (state.takes(character) for state in self.states if state.takes)
+        kind = character == "\n", character.isascii(), _is("WORD", character, 0), *taken
+        return self._kinds.setdefault(kind, character)
+
+    def _step(self, paths: tuple[int, ...], before: str, character: str) -> Step:
+        """Where paths meet, the first goes on."""
+        states, seen, ends = self.states, set(), []
+        onward: dict[int, int] = {}
+        for source, pending in enumerate([*([first] for first in paths), self.entries[::-1]]):
+            while pending:
+                if (number := pending.pop()) in seen:
+                    continue
+                seen.add(number)
+                following, takes, allows, pattern = states[number]
+                if takes:
+                    if character and takes(character):
+                        onward.setdefault(following[0], source)
+                elif pattern:
+                    ends.append((source, pattern))
+                elif not allows or allows(before, character):
+                    pending += following
+        return Step(tuple(onward), [*onward.values()], ends)
 
     def _compile(self, pattern: str) -> int:
         try:
@@ -103,47 +141,36 @@ class Matcher:
 
     def __init__(self, automaton: Automaton) -> None:
         self._automaton = automaton
-        self._paths: dict[int, int] = {}
-        """For each state that a path has reached, its earliest start; the earliest come first."""
+        self._paths: tuple[int, ...] = ()
+        """The states that paths have reached; those that started earliest come first."""
+        self._starts = [0]
+        """Of each path, and then of one that would start now."""
         self._position = 0
         self._before = ""
 
     @property
     def open_since(self) -> int:
         """No later match starts before this."""
-        return next(iter(self._paths.values()), self._position)
+        return self._starts[0]
 
     def feed(self, text: str, least_end: int = 0) -> Match | None:
         """The leftmost match that this text completes, at its longest."""
         found: list[Match] = []
-        for character in text:
-            self._paths = self._step(character, found)
+        for character in map(self._automaton.stand_in, text):
+            self._paths, sources, _ = self._step(character, found)
             self._position += 1
+            self._starts = [*map(self._starts.__getitem__, sources), self._position]
             self._before = character
         if self._paths:
             self._step("", found)
         counted = (match for match in found if match.end >= least_end)
         return min(counted, key=lambda match: (match.start, -match.end), default=None)
 
-    def _step(self, character: str, found: list[Match]) -> dict[int, int]:
-        states, seen = self._automaton.states, set()
-        onward: dict[int, int] = {}
-        fresh = [(entry, self._position) for entry in self._automaton.entries]
-        for first, start in *self._paths.items(), *fresh:
-            pending = [first]
-            while pending:
-                if (number := pending.pop()) in seen:
-                    continue
-                seen.add(number)
-                following, takes, allows, pattern = states[number]
-                if takes:
-                    if character and takes(character):
-                        onward.setdefault(following[0], start)
-                elif pattern:
-                    found.append(Match(start, self._position, pattern))
-                elif not allows or allows(self._before, character):
-                    pending += following
-        return onward
+    def _step(self, character: str, found: list[Match]) -> Step:
+        step = self._automaton.step(self._paths, self._before, character)
+        for source, pattern in step.ends:
+            found.append(Match(self._starts[source], self._position, pattern))
+        return step
 
 
 def _is(category: str, character: str, flags: int) -> bool:

@@ -43,7 +43,7 @@ FOREIGN = [
     Foreign("--tool-call-parser --reasoning-parser", "parse the answer's text in the client"),
     Foreign("--grammar-backend", "output cannot be constrained; ask for the form in the prompt"),
     Foreign("--api-key", "check keys in a proxy, and keep --host at 127.0.0.1"),
-    Foreign("--skip-tokenizer-init", "leave it out, send input_ids and read output_ids"),
+    Foreign("--skip-tokenizer-init", "input_ids never reach the tokenizer, which still loads", ""),
     Foreign("--allow-auto-truncate", "shorten prompts, or send truncate to a pooling model"),
     Foreign("--preferred-sampling-params", "put the values into generation_config.json"),
     Foreign("--enable-metrics", "read the counters in /server_info"),

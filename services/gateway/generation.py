@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from radixmesh.arrays import pack
-from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextSequence
+from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextChunk, TextSequence
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
@@ -33,8 +33,11 @@ class Request:
         self.stream_interval = draft.stream_interval or model.stream_interval
         self.token_bytes = _TOKEN_BYTES + 4 * model.hidden_size * draft.hidden_states
         """An estimate of what one token adds to a message."""
+        self.token_logprobs = 1
+        """How many a scored token has."""
         if draft.top_logprobs is not None:
-            self.token_bytes += _LOGPROB_BYTES * (draft.top_logprobs + len(draft.chosen_ids))
+            self.token_logprobs += draft.top_logprobs + len(draft.chosen_ids)
+            self.token_bytes += _LOGPROB_BYTES * (self.token_logprobs - 1)
         self.seed = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -79,11 +82,11 @@ class Generation:
         self.error: ApiError | None = None
 
         # These are complete once there is an output.
-        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[ScoredToken] = []
         """They end with the prompt. A protocol may remove those that it has sent."""
         self.unscored_piece = b""
         """Of the token before the first of them."""
-        self.prompt_states = b""
+        self.prompt_states = bytearray()
         self.pooled = b""
 
         self._started = False
@@ -162,7 +165,7 @@ class Generation:
 
     def _keep_readouts(self, chunk: TextChunk, output: Output) -> None:
         if chunk.prompt_logprobs:
-            self.prompt_logprobs += map(Logprob.of, chunk.prompt_logprobs)
+            self.prompt_logprobs += chunk.prompt_logprobs
             self.order.sequence.prompt_logprobs_start += len(chunk.prompt_logprobs)
             self.breaks = 0
         if states := chunk.hidden_states:

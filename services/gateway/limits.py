@@ -1,6 +1,9 @@
 """The gateway's limits and rates. docs/api.md states them."""
 
 HTTP_BODY_BYTES = 16 << 20
+JSON_VALUES = 1_100_000
+JSON_COMPOUNDS = 1 << 17
+"""A body's strings, keys, lists and objects, which take far longer to build than numbers."""
 GRPC_MESSAGE_BYTES = 64 << 20
 
 CHOICES = 128

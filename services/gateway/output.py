@@ -69,5 +69,5 @@ def spell(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def rows(floats: bytes, width: int) -> NDArray[np.float32]:
+def rows(floats: bytes | bytearray, width: int) -> NDArray[np.float32]:
     return np.frombuffer(floats, "<f4").reshape(-1, width)

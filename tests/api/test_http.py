@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from radixmesh.services.gateway.http.completion_bodies import with_effort
 from tests.api.clients import Refused, fetch, stats
 from tests.support.mesh import wait_until
 
@@ -49,6 +50,10 @@ def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
         (COMPLETIONS, "suffix", "", "end"),
         (COMPLETIONS, "priority", 0, 1),
         (COMPLETIONS, "never_heard_of", None, 0),
+        (COMPLETIONS, "return_routed_experts", False, True),
+        ("/generate", "return_entropy", False, True),
+        (CHAT, "verbosity", "medium", "low"),
+        (CHAT, "function_call", "none", {"name": "f"}),
         (CHAT, "tools", [], [{"type": "function"}]),
         (CHAT, "response_format", {"type": "text"}, {"type": "json_object"}),
         ("/generate", "session_params", None, {"id": "a"}),
@@ -144,6 +149,45 @@ def test_a_body_may_start_with_a_byte_order_mark(echo):
 def test_a_body_past_the_limit_is_refused_unread(echo):
     with raw_request(echo, f"Content-Length: {(16 << 20) + 1}") as connection:
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize(
+    ("entry", "count"),
+    [(b"1", 1_100_001), (b"[]", 131_073), (b"{}", 131_073), (rb'"\\"', 131_073)],
+)
+def test_a_body_of_too_many_values_is_refused_undecoded(echo, entry, count):
+    with pytest.raises(Refused, match="1100000 values") as raised:
+        fetch(echo, "/generate", b'{"text": [' + b",".join([entry] * count))
+    assert raised.value.status == 413
+
+
+@pytest.mark.parametrize("shift", range(7))
+def test_what_a_string_holds_counts_as_no_values(echo, shift):
+    """Seven bytes repeat, so that slices end at each place in the escapes."""
+    label = "a" * shift + '\\"[{,' * 200_000
+    assert fetch(echo, COMPLETIONS, VALID[COMPLETIONS] | {"user": label})["choices"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"model": "default"},
+        {"messages": [{"role": "User", "content": "Name a colour."}]},
+        {"return_hidden_states": "last"},
+    ],
+)
+def test_sglangs_other_spellings_mean_the_same(echo, body):
+    plain = VALID[CHAT] | {"return_hidden_states": True, "return_token_ids": True}
+    assert fetch(echo, CHAT, plain | body)["choices"] == fetch(echo, CHAT, plain)["choices"]
+
+
+def test_no_reasoning_effort_switches_thinking_off_unless_a_variable_says_otherwise():
+    assert with_effort(None, "low") == {"reasoning_effort": "low"}
+    assert with_effort({"thinking": True}, "none") == {
+        "reasoning_effort": "none",
+        "thinking": True,
+        "enable_thinking": False,
+    }
 
 
 def test_a_client_that_waits_is_told_to_continue_and_leaving_cancels_a_whole_answer(echo):

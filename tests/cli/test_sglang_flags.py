@@ -40,7 +40,7 @@ def config(tmp_path):
 def test_a_launch_line_carries_over(capsys):
     line = """--model-path m --tp 1 --dp 1 --trust-remote-code --dtype half --kv-cache-dtype auto
         --attention-backend torch_native --context-len 99
-        --enable-cache-report --cuda-graph-max-bs 8"""
+        --skip-tokenizer-init --enable-cache-report --cuda-graph-max-bs 8"""
     assert parse(*line.split()) == Settings(
         "m", dtype="float16", attention_backend="torch", context_length=99, cuda_graph_max_bs=8
     )

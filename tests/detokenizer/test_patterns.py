@@ -68,6 +68,13 @@ def test_a_pattern_stops_where_a_search_after_each_token_would():
     assert stopped > 500
 
 
+def test_texts_that_share_a_wide_pattern_share_its_steps():
+    pattern = r"(.?){120}\d"
+    for word in "abc", "世界", "x y":
+        assert run([word] * 100 + ["1"], [], [pattern])[0][-1] == (word * 100)[:-120]
+    assert compile_patterns((pattern,)).step.cache_info().misses < 1000
+
+
 def test_only_what_may_become_a_match_is_held_back():
     words = ["Call", " 55", "5", " or", " 555", "-12", "34", "!"]
     texts, _ = run(words, [], [r"\d{3}-\d{4}"])

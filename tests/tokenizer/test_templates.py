@@ -82,13 +82,31 @@ def test_chats_go_on_beside_one_that_loops():
     assert isinstance(looping.exception(), PromptError)
 
 
+def headed(before, after, end):
+    text = "S\nBe {brief}.[U]\n\nHi#[A]\n\nHello#[U]\n\n世界#[A]\n\n"
+    return text.translate({ord("["): before, ord("]"): after, ord("#"): end})
+
+
 @pytest.mark.parametrize(
     ("style", "expected"),
     [
         ("ChatML", "S\nBe {brief}.|\nU\nHi|\nA\nHello|\nU\n世界|\nA\n"),
         ("ADD_COLON_SINGLE", "S\nBe {brief}.|U: Hi|A: Hello|U: 世界|A:"),
         ("ADD_COLON_TWO", "S\nBe {brief}.|U: Hi|A: Hello$U: 世界|A:"),
+        ("ADD_COLON_SPACE_SINGLE", "S\nBe {brief}.|U: Hi|A: Hello|U: 世界|A: "),
+        ("ADD_NEW_LINE_SINGLE", "S\nBe {brief}.|U\nHi|A\nHello|U\n世界|A\n"),
+        ("CHATGLM3", "S\nBe {brief}.U\nHiA\nHelloU\n世界A"),
+        ("DEEPSEEK_CHAT", "S\nBe {brief}.U: Hi|A: Hello$U: 世界|A:"),
+        ("FALCON_CHAT", "S\nBe {brief}.|U: Hi|A: Hello|U: 世界|A:"),
+        ("GEMMA3", "S\nBe {brief}.Hi|AHello|U世界|A"),
         ("LLAMA2", "S\nBe {brief}.Hi A Hello$U 世界|A"),
+        ("LLAMA3", headed("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")),
+        ("LLAMA4", headed("<|header_start|>", "<|header_end|>", "<|eot|>")),
+        ("MPT", "S\nBe {brief}.|UHi|AHello|U世界|A"),
+        ("NO_COLON_SINGLE", "S\nBe {brief}.UHi|AHello|U世界|A"),
+        ("NO_COLON_TWO", "S\nBe {brief}.UHi|AHello$U世界|A"),
+        ("PHOENIX", "S\nBe {brief}.U: <s>Hi</s>A: <s>Hello</s>U: <s>世界</s>A: <s>"),
+        ("ROBIN", "S\nBe {brief}.|U:\nHi|A:\nHello|U:\n世界|A:\n"),
     ],
 )
 def test_the_json_form_joins_turns_in_its_style(style, expected):
@@ -96,6 +114,10 @@ def test_the_json_form_joins_turns_in_its_style(style, expected):
     template = TurnTemplate(CHATML | fields | {"sep_style": style}, "file")
     assert render(template, TALK) == expected
     assert render(template, TALK[:3], go_on=True) == expected[: expected.index("Hello") + 5]
+    bare = expected.replace("Be {brief}.", "")
+    if style in ("CHATGLM3", "FALCON_CHAT", "LLAMA2", "LLAMA3", "LLAMA4"):
+        bare = "[INST] " * (style == "LLAMA2") + bare.removeprefix("S\n").removeprefix("|")
+    assert render(template, TALK[1:]) == bare
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r")])

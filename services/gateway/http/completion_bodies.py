@@ -45,7 +45,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
 
 class CommonBody(OpenAiBody, kw_only=True):
     n: int | None = None
-    return_hidden_states: bool | None = None
+    return_hidden_states: bool | Literal["last"] | None = None
     return_token_ids: bool | None = None
 
     def openai_draft(self, prompt: Prompt, names: dict[str, str], request_id: str) -> Draft:
@@ -89,6 +89,9 @@ _CHAT = Schema(
         **_PLAIN_TEXT,
         **TOOLS_AND_STORAGE,
         "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
         # With no reasoning parser, all text is content either way.
         "separate_reasoning": (True, False),
         "stream_reasoning": (True, False),
@@ -141,5 +144,8 @@ def parse_chat(fields: dict[str, Any]) -> tuple[ChatBody, list[Draft]]:
 
 
 def with_effort(variables: dict[str, Any] | None, effort: str | None) -> dict[str, Any] | None:
-    """The template of a model that can think more or less reads this variable."""
-    return {"reasoning_effort": effort, **(variables or {})} if effort else variables
+    """Templates of models that can think read one of these variables."""
+    if not effort:
+        return variables
+    switches = {"thinking": False, "enable_thinking": False} if effort == "none" else {}
+    return {"reasoning_effort": effort, **switches, **(variables or {})}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from radixmesh.arrays import unpack
+from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation, Request
@@ -69,7 +70,10 @@ class Answer(ABC):
     async def send(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._body.stream:
             return await io.send_events(request, self._stream, self._event, self._ending)
-        choices = [self._choice(*each) for each in await self._stream.whole()]
+        whole = await self._stream.whole()
+        choices = await bulk.write(
+            bulk.numbers_in(whole), lambda: [io.encoded(self._choice(*each)) for each in whole]
+        )
         answer = {**self._head, "choices": choices, "usage": usage(self._stream.requests)}
         return io.json_response(answer)
 

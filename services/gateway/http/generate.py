@@ -1,11 +1,14 @@
 """SGLang's /generate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import msgspec
 from aiohttp import web
 
 from radixmesh.arrays import unpack
+from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
+from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation
@@ -22,9 +25,11 @@ def routes(gateway: Gateway, incremental: bool) -> io.Routes:
             with_text = bool(body.return_text_in_logprobs)
             answers = [Answer(draft, with_text) for draft in drafts for _ in range(draft.n or 1)]
             if not body.stream:
-                whole = [
-                    answers[each.place].add(each, output) for each, output in await stream.whole()
-                ]
+                choices = await stream.whole()
+                whole = await bulk.write(
+                    bulk.numbers_in(choices),
+                    lambda: [answers[each.place].add(each, output) for each, output in choices],
+                )
                 return io.json_response(whole if listed else whole[0])
 
             def render(generation: Generation, output: Output) -> bytes:
@@ -46,11 +51,12 @@ class _Encoded:
         self._data = bytearray()
 
     def extend(self, entries: Iterable[object]) -> None:
-        if inner := msgspec.json.encode([*entries])[1:-1]:
+        rest = iter(entries)
+        while inner := msgspec.json.encode([*islice(rest, 64)])[1:-1]:
             self._data += b"," + inner if self._data else inner
 
     def raw(self) -> msgspec.Raw:
-        return msgspec.Raw(b"[" + self._data + b"]")
+        return msgspec.Raw(b"".join((b"[", self._data, b"]")))
 
 
 class Answer:
@@ -107,7 +113,7 @@ class Answer:
                 self._extend("input_token_ids_logprobs", [None])
         self._add_logprobs("input", generation.prompt_logprobs)
 
-    def _add_logprobs(self, side: str, tokens: Iterable[Logprob]) -> None:
+    def _add_logprobs(self, side: str, tokens: Sequence[Logprob | ScoredToken]) -> None:
         entry = self._entry
         self._extend(f"{side}_token_logprobs", map(entry, tokens))
         if self._draft.top_logprobs:
@@ -121,13 +127,15 @@ class Answer:
         width = generation.request.model.hidden_size
         states = output.hidden_states
         if not output.offset:
-            prompt = generation.prompt_states + states[: 4 * width]
-            self._extend("hidden_states", [rows(prompt, width).tolist()])
+            prompt = _Encoded()
+            for floats in generation.prompt_states, states[: 4 * width]:
+                prompt.extend(row.tolist() for row in rows(floats, width))
+            self._extend("hidden_states", [prompt.raw()])
             states = states[4 * width :]
-        self._extend("hidden_states", rows(states, width).tolist())
+        self._extend("hidden_states", (row.tolist() for row in rows(states, width)))
 
-    def _entry(self, token: Logprob) -> tuple[float, int, str | None]:
-        return token.logprob, token.id, token.token if self._with_text else None
+    def _entry(self, token: Logprob | ScoredToken) -> tuple[float, int, str | None]:
+        return token.logprob, token.id, spell(token.piece) if self._with_text else None
 
 
 def _finish_reason(finish: Finish, length: int) -> Json:

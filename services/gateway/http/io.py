@@ -4,12 +4,13 @@ import asyncio
 import codecs
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from radixmesh.services.gateway import limits
+from radixmesh.services.gateway import bulk, limits
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.output import Output
@@ -26,11 +27,14 @@ _EVENT_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_WRITE_BYTES = 1 << 16
+_WRITE_BYTES = _SLICE_BYTES = 1 << 16
+_BREATH_SECONDS = 0.002
+"""Between the steps of reading a large body: enough for waiting tokens to cross the gateway."""
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _turns = asyncio.Semaphore(8)
 """A burst is parsed a few bodies at a time: the model starts on those, and streams keep flowing."""
+_large_turn = asyncio.Lock()
 
 
 async def read_object(request: web.BaseRequest) -> dict[str, Any]:
@@ -43,11 +47,42 @@ async def read_object(request: web.BaseRequest) -> dict[str, Any]:
         if too_large:
             message = f"the body may have at most {limits.HTTP_BODY_BYTES} bytes"
             raise ApiError(Reason.REQUEST_TOO_LARGE, message)
+        if len(data) > limits.JSON_COMPOUNDS:
+            return await _decode_large(data)
         async with _turns:
             await asyncio.sleep(0)
         return _decode_object(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, msgspec.DecodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(Reason.INVALID_REQUEST, f"the body must be a JSON object: {error}") from None
+
+
+async def _decode_large(data: bytearray) -> dict[str, Any]:
+    """Decoding cannot be interrupted, so its values are counted first, a slice at a time."""
+    values, compounds, quotes, escape = 1, 0, 0, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        part = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if part.endswith(b"\\") else b""
+        pieces = part.replace(b'\\"', b"").split(b'"')
+        syntax = b"".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
+        values += syntax.count(b",")
+        compounds += syntax.count(b"[") + syntax.count(b"{")
+        if values > limits.JSON_VALUES or compounds + quotes // 2 > limits.JSON_COMPOUNDS:
+            message = (
+                f"the body may have {limits.JSON_VALUES} values, and {limits.JSON_COMPOUNDS} "
+                "strings, keys, lists and objects: send fewer prompts in a call"
+            )
+            raise ApiError(Reason.REQUEST_TOO_LARGE, message)
+        await asyncio.sleep(0)
+    async with _large_turn:
+        fields = _decode_object(data.removeprefix(codecs.BOM_UTF8))
+        await asyncio.sleep(_BREATH_SECONDS)
+    return fields
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """A part of a large answer, encoded ahead of the whole."""
+    return msgspec.Raw(_encode(value))
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
@@ -72,7 +107,7 @@ async def send_events(
     """The status waits for the first token, so that every refusal is a plain HTTP error."""
     mailbox = stream.mailbox
     await mailbox.wait()
-    events = render(*stream.take())
+    events = await _render_aside(render, *stream.take())
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
@@ -82,12 +117,23 @@ async def send_events(
                     await response.write(events)
                     events = b""
                 await mailbox.wait()
-                events += render(*stream.take())
+                generation, output = stream.take()
+                if output.logprobs or generation.has_readouts:
+                    events += await _render_aside(render, generation, output)
+                else:
+                    events += render(generation, output)
         except ApiError as error:
             await response.write_eof(events + failure(error))
         else:
             await response.write_eof(events + ending())
     return response
+
+
+async def _render_aside(
+    render: Callable[[Generation, Output], bytes], generation: Generation, output: Output
+) -> bytes:
+    numbers = bulk.numbers_in([(generation, output)])
+    return await bulk.write(numbers, partial(render, generation, output))
 
 
 def dispatcher(routes: Routes) -> Handler:

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
+from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
+from radixmesh.services.gateway.http.io import encoded
 from radixmesh.services.gateway.http.schema import Json
 from radixmesh.services.gateway.output import Logprob, spell
 
@@ -10,26 +14,26 @@ Columns = dict[str, list[object]]
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-def entries(tokens: Sequence[Logprob]) -> list[Json]:
+def entries(tokens: Sequence[Logprob]) -> list[msgspec.Raw]:
     """As chat completions and Responses have them."""
 
     def entry(token: Logprob) -> Json:
         return {"token": token.token, "logprob": token.logprob, "bytes": list(token.piece)}
 
-    return [entry(token) | {"top_logprobs": [*map(entry, token.top)]} for token in tokens]
+    return [encoded(entry(token) | {"top_logprobs": [*map(entry, token.top)]}) for token in tokens]
 
 
-def columns(tokens: Sequence[Logprob], shift: int = 0) -> Columns:
+def columns(tokens: Sequence[Logprob | ScoredToken], shift: int = 0) -> Columns:
     """As completions have them, after `shift` characters of echo."""
     return {
-        "tokens": [token.token for token in tokens],
+        "tokens": [spell(token.piece) for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [_alternatives(token) for token in tokens],
+        "top_logprobs": [encoded(_alternatives(token)) for token in tokens],
         "text_offset": [shift + token.text_offset for token in tokens],
     }
 
 
-def echo_columns(text: str, first_piece: bytes, others: Sequence[Logprob]) -> Columns:
+def echo_columns(text: str, first_piece: bytes, others: Sequence[ScoredToken]) -> Columns:
     """Nothing predicts a prompt's first token."""
     scored = columns(others)
     return {
@@ -40,11 +44,12 @@ def echo_columns(text: str, first_piece: bytes, others: Sequence[Logprob]) -> Co
     }
 
 
-def _alternatives(token: Logprob) -> dict[str, float]:
+def _alternatives(token: Logprob | ScoredToken) -> dict[str, float]:
     """The token itself is always among them. Of two that read alike, the likelier stays."""
     found: dict[str, float] = {}
-    for other in *token.top, token:
-        found.setdefault(other.token, other.logprob)
+    for other in token.top:
+        found.setdefault(spell(other.piece), other.logprob)
+    found.setdefault(spell(token.piece), token.logprob)
     return found
 
 

@@ -81,6 +81,8 @@ def _check_sizes(listed: list[dict[str, Any]], param: str) -> None:
 
 
 def _chat_message(fields: dict[str, Any], prefix: str) -> Message:
+    if isinstance(role := fields.get("role"), str):
+        fields["role"] = role.lower()
     message = _MESSAGE.parse(fields, prefix)
     if message.content is None and message.role != "assistant":
         raise invalid(f"{prefix}content", "is missing")

@@ -1,6 +1,5 @@
 """The routes that give numbers for texts: embeddings, labels, ranks and scores."""
 
-import base64
 import time
 from collections.abc import Sequence
 from typing import Literal
@@ -9,7 +8,7 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from radixmesh.services.gateway import limits, pooling
+from radixmesh.services.gateway import bulk, limits, pooling
 from radixmesh.services.gateway.draft import Draft, Pair, Prompt, Task, check_count, pack_ids
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Gateway, new_id
@@ -103,16 +102,10 @@ class PoolingApi:
         body = _EMBEDDINGS.parse(await io.read_object(request))
         drafts = body.split(body.input, "input", "embed")
         results = await pooling.pool(self._gateway, drafts, body.dimensions)
-        packed = body.encoding_format == "base64"
-        data: list[Json] = [
-            {
-                "object": "embedding",
-                "index": index,
-                "embedding": base64.b64encode(vector.tobytes()).decode()
-                if packed
-                else vector.tolist(),
-            }
-            for index, (_, vector) in enumerate(results)
+        vectors = await _vectors(results, packed=body.encoding_format == "base64")
+        data = [
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors)
         ]
         return io.json_response({"object": "list", "data": data, **_totals(results)})
 
@@ -139,9 +132,10 @@ class PoolingApi:
         param = "input_ids" if body.text is None else "text"
         task: Task = "classify" if self._gateway.model.task == "classify" else "embed"
         drafts = body.split(prompts := getattr(body, param), param, task)
+        results = await pooling.pool(self._gateway, drafts, body.dimensions)
         answers = [
-            {"embedding": vector.tolist(), "meta_info": _meta(pooled)}
-            for pooled, vector in await pooling.pool(self._gateway, drafts, body.dimensions)
+            {"embedding": vector, "meta_info": _meta(pooled)}
+            for (pooled, _), vector in zip(results, await _vectors(results), strict=True)
         ]
         return io.json_response(answers if schema.is_list(prompts) else answers[0])
 
@@ -203,6 +197,16 @@ class PoolingApi:
             (each.request, np.array([token.logprob for token in output.logprobs[0].chosen], "f4"))
             for each, output in whole
         ]
+
+
+async def _vectors(
+    results: Sequence[tuple[Request, pooling.Vector]], packed: bool = False
+) -> list[msgspec.Raw]:
+    """As lists of numbers, or packed: bytes are encoded in base64."""
+    return await bulk.write(
+        len(results) * len(results[0][1]) // 8,
+        lambda: [io.encoded(each.tobytes() if packed else each.tolist()) for _, each in results],
+    )
 
 
 def _check_joined(query: str | bytes, count: int, param: str) -> None:

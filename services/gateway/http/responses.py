@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.draft import Chat, Draft, Message
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
 from radixmesh.services.gateway.gateway import Gateway, new_id
@@ -66,8 +67,9 @@ def routes(gateway: Gateway) -> io.Routes:
             answer = Answer(body, stream.requests[0])
             if body.stream:
                 return await io.send_events(request, stream, answer.events, bytes, answer.failure)
-            ((_, output),) = await stream.whole()
-            return io.json_response(answer.whole(output))
+            whole = await stream.whole()
+            fields = await bulk.write(bulk.numbers_in(whole), lambda: answer.whole(whole[0][1]))
+            return io.json_response(fields)
 
     return {"/v1/responses": {"POST": respond}}
 
@@ -98,6 +100,8 @@ class Answer:
     def __init__(self, body: ResponsesBody, request: Request) -> None:
         self._request = request
         self._outputs: list[Output] = []
+        self._scored: list[msgspec.Raw] = []
+        """The logprobs of a stream's outputs, which its last events repeat."""
         self._numbers = count()
         self._item_id = new_id("msg_")
         self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
@@ -130,13 +134,14 @@ class Answer:
         assert output.finish
         request, status = self._request, _STATUSES[output.finish.reason]
         completed = status == "completed"
+        part = _part(output.text, self._scored or logprobs.entries(output.logprobs))
         return self._begun | {
             "status": status,
             "completed_at": int(time.time()) if completed else None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
-            "output": [self._item("completed" if completed else "incomplete", [_part(output)])],
+            "output": [self._item("completed" if completed else "incomplete", [part])],
             "usage": {
                 "input_tokens": request.prompt_tokens,
                 "input_tokens_details": {
@@ -153,7 +158,8 @@ class Answer:
         events = b"" if self._outputs else self._opening()
         self._outputs.append(output)
         if output.text or output.logprobs:
-            delta = {"delta": output.text, "logprobs": logprobs.entries(output.logprobs)}
+            self._scored += (scored := logprobs.entries(output.logprobs))
+            delta = {"delta": output.text, "logprobs": scored}
             events += self._event("response.output_text.delta", self._place | delta)
         return events + self._closing(Output.join(self._outputs)) if output.finish else events
 
@@ -170,7 +176,7 @@ class Answer:
 
     def _opening(self) -> bytes:
         item = {"output_index": 0, "item": self._item("in_progress", [])}
-        part = self._place | {"part": _part(Output(0, [], ""))}
+        part = self._place | {"part": _part("", [])}
         return (
             self._event("response.created", {"response": self._begun})
             + self._event("response.in_progress", {"response": self._begun})
@@ -200,6 +206,5 @@ class Answer:
         return f"event: {kind}\n".encode() + io.event(data)
 
 
-def _part(output: Output) -> Json:
-    scored = logprobs.entries(output.logprobs)
-    return {"type": "output_text", "text": output.text, "annotations": [], "logprobs": scored}
+def _part(text: str, scored: list[msgspec.Raw]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": scored}

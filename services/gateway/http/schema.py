@@ -49,9 +49,7 @@ class Schema(Generic[Body]):
     def parse(self, fields: dict[str, Any], prefix: str = "") -> Body:
         if not self._known.issuperset(fields):
             for name, value in fields.items():
-                if not (
-                    value is None or name in self._known or value in self._neutral.get(name, ())
-                ):
+                if not (name in self._known or self._asks_for_nothing(name, value)):
                     raise unsupported(prefix + name, self._advice(name))
         try:
             return msgspec.convert(fields, self._struct, strict=False)
@@ -60,6 +58,11 @@ class Schema(Generic[Body]):
             param = prefix + path.rstrip("`") if path else None
             message = f"{param or prefix.rstrip('.') or 'the request'}: {complaint}"
             raise ApiError(Reason.INVALID_VALUE, message, param) from None
+
+    def _asks_for_nothing(self, name: str, value: object) -> bool:
+        """SGLang has many switches for extras in an answer, which its clients send as false."""
+        switched_off = value is False and name.startswith("return_")
+        return value is None or switched_off or value in self._neutral.get(name, ())
 
     def _advice(self, name: str) -> str:
         if name in _ADVICE:

@@ -154,6 +154,8 @@ class StatusApi:
             "object": "model",
             "created": self._created,
             "owned_by": "radixmesh",
+            "root": model.name,
+            "parent": None,
             "max_model_len": model.max_length,
         }
 

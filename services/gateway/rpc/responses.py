@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Request
@@ -107,8 +108,8 @@ def _write_prompt(response: pb.GenerateResponse, generation: Generation, count: 
         del waiting[:count]
     if states := generation.prompt_states:
         width = generation.request.model.hidden_size
-        _write_matrix(response.prompt_hidden_states, states[: 4 * width * count], width)
-        generation.prompt_states = states[4 * width * count :]
+        _write_matrix(response.prompt_hidden_states, bytes(states[: 4 * width * count]), width)
+        del states[: 4 * width * count]
 
 
 def _write_chunk(response: pb.GenerateResponse, generation: Generation, output: Output) -> None:
@@ -145,7 +146,7 @@ def _write_matrix(matrix: pb.Matrix, floats: bytes, columns: int) -> None:
     matrix.columns = columns
 
 
-def _logprob(token: Logprob) -> pb.TokenLogprob:
+def _logprob(token: Logprob | ScoredToken) -> pb.TokenLogprob:
     entry = pb.TokenLogprob(id=token.id, bytes=token.piece, logprob=token.logprob)
     for others, entries in (token.top, entry.top), (token.chosen, entry.chosen):
         for other in others:

@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
-from radixmesh.services.gateway import limits, pooling
+from radixmesh.services.gateway import bulk, limits, pooling
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.gateway import Gateway
@@ -88,7 +88,8 @@ class Inference:
     async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         draft = requests.to_draft(request, limits.SHARED_CHUNKS, context.time_remaining())
         async with Stream(self._gateway, [draft]) as stream:
-            return responses.whole_response(await stream.whole())
+            whole = await stream.whole()
+        return await bulk.write(bulk.numbers_in(whole), lambda: responses.whole_response(whole))
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         drafts = requests.pooling_drafts(request, "embed", context.time_remaining())
