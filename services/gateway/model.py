@@ -58,7 +58,7 @@ class ServedModel:
         return self._digest(salt) if salt else self._unsalted_key
 
     def check(self, name: str | None, task: Task | None = None) -> None:
-        """SGLang's examples and clients call whichever model is served "default", so that passes."""
+        """SGLang's examples and clients call whichever model is served "default"."""
         if name and name not in (self.name, "default"):
             message = f"this server has the model {self.name!r}, not {name[:300]!r}"
             raise ApiError(Reason.MODEL_NOT_FOUND, message, "model")
