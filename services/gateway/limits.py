@@ -1,7 +1,8 @@
 """The gateway's limits and rates. docs/api.md states them."""
 
 HTTP_BODY_BYTES = 16 << 20
-JSON_VALUES = 1_100_000
+VALUES = 1_100_000
+"""In a body or a gRPC message."""
 JSON_COMPOUNDS = 1 << 17
 """A body's strings, keys, lists and objects, which take far longer to build than numbers."""
 GRPC_MESSAGE_BYTES = 64 << 20

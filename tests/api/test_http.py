@@ -12,6 +12,7 @@ from tests.support.mesh import wait_until
 
 WEEK = "Monday, Tuesday, Wednesday,"
 COLOUR = [{"role": "user", "content": "Name a colour."}]
+CACHED_PART = {"type": "text", "text": "Name a colour.", "cache_control": {"type": "ephemeral"}}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {
     COMPLETIONS: {"prompt": WEEK, "max_tokens": 2},
@@ -52,6 +53,10 @@ def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
         (COMPLETIONS, "never_heard_of", None, 0),
         (COMPLETIONS, "return_routed_experts", False, True),
         ("/generate", "return_entropy", False, True),
+        ("/generate", "image_data", [None, None], [None, "a.png"]),
+        ("/generate", "sampling_params.regex", "", "a"),
+        ("/generate", "sampling_params.custom_params", {}, {"a": 1}),
+        (CHAT, "prompt_cache_retention", "in_memory", "24h"),
         (CHAT, "verbosity", "medium", "low"),
         (CHAT, "function_call", "none", {"name": "f"}),
         (CHAT, "tools", [], [{"type": "function"}]),
@@ -173,12 +178,21 @@ def test_what_a_string_holds_counts_as_no_values(echo, shift):
     [
         {"model": "default"},
         {"messages": [{"role": "User", "content": "Name a colour."}]},
+        {"messages": [COLOUR[0] | {"refusal": "", "annotations": []}]},
+        {"messages": [{"role": "user", "content": [CACHED_PART]}]},
         {"return_hidden_states": "last"},
     ],
 )
-def test_sglangs_other_spellings_mean_the_same(echo, body):
+def test_other_servers_spellings_mean_the_same(echo, body):
     plain = VALID[CHAT] | {"return_hidden_states": True, "return_token_ids": True}
     assert fetch(echo, CHAT, plain | body)["choices"] == fetch(echo, CHAT, plain)["choices"]
+
+
+@pytest.mark.parametrize(("switch", "count"), [(True, 0), (False, None)])
+def test_a_completion_may_ask_for_logprobs_as_a_chat_does(echo, switch, count):
+    bodies = (VALID[COMPLETIONS] | {"logprobs": each} for each in (switch, count))
+    first, second = (fetch(echo, COMPLETIONS, body)["choices"] for body in bodies)
+    assert first == second
 
 
 def test_no_reasoning_effort_switches_thinking_off_unless_a_variable_says_otherwise():

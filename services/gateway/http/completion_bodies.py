@@ -75,14 +75,14 @@ class ChatBody(CommonBody):
 
 
 TOOLS_AND_STORAGE: Neutral = {
-    "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
     "store": (False,),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
     "service_tier": ("auto", "default"),
 }
 _PLAIN_TEXT: Neutral = {"response_format": ({"type": "text"},)}
-_COMPLETION = Schema(CompletionBody, {**_PLAIN_TEXT, "suffix": ("",)})
+_COMPLETION = Schema(CompletionBody, _PLAIN_TEXT)
 _CHAT = Schema(
     ChatBody,
     {
@@ -91,7 +91,6 @@ _CHAT = Schema(
         "modalities": (["text"],),
         "verbosity": ("medium",),
         "function_call": ("none", "auto"),
-        "functions": ([],),
         # With no reasoning parser, all text is content either way.
         "separate_reasoning": (True, False),
         "stream_reasoning": (True, False),
@@ -102,6 +101,8 @@ _CHAT_NAMES = NAMES | {"prompt": "messages", "template_args": "chat_template_kwa
 
 
 def parse_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[Draft]]:
+    if isinstance(wanted := fields.get("logprobs"), bool):  # as chats have it
+        fields["logprobs"] = 0 if wanted else None
     body = _COMPLETION.parse(fields)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "use n, and compare the choices' logprobs")

@@ -67,9 +67,9 @@ async def _decode_large(data: bytearray) -> dict[str, Any]:
         quotes += len(pieces) - 1
         values += syntax.count(b",")
         compounds += syntax.count(b"[") + syntax.count(b"{")
-        if values > limits.JSON_VALUES or compounds + quotes // 2 > limits.JSON_COMPOUNDS:
+        if values > limits.VALUES or compounds + quotes // 2 > limits.JSON_COMPOUNDS:
             message = (
-                f"the body may have {limits.JSON_VALUES} values, and {limits.JSON_COMPOUNDS} "
+                f"the body may have {limits.VALUES} values, and {limits.JSON_COMPOUNDS} "
                 "strings, keys, lists and objects: send fewer prompts in a call"
             )
             raise ApiError(Reason.REQUEST_TOO_LARGE, message)

@@ -52,9 +52,9 @@ class TextPart(msgspec.Struct):
     parsed: Any = None
 
 
-_MESSAGE = Schema(ChatMessage, {"annotations": ([],)})
+_MESSAGE = Schema(ChatMessage)
 _ITEM = Schema(InputItem)
-_TEXT_PART = Schema(TextPart)
+_TEXT_PART = Schema(TextPart, {"cache_control": ({"type": "ephemeral"},)})  # all text is cached
 
 
 def chat_messages(listed: list[dict[str, Any]]) -> list[Message]:

@@ -16,7 +16,7 @@ Neutral = Mapping[str, tuple[object, ...]]
 Prompts = str | list[int | str | list[int]]
 """A text or token ids, or a list of either."""
 
-_ALWAYS_NEUTRAL: Neutral = {"priority": (0,), "image_data": ([],), "lora_path": ("",)}
+_ALWAYS_NEUTRAL: Neutral = {"priority": (0,), "custom_params": ({},)}
 _INSTEAD = {
     "json_schema regex ebnf structural_tag response_format format guided_json guided_regex "
     "guided_choice guided_grammar": "output cannot be constrained; ask for the form in the prompt",
@@ -60,9 +60,11 @@ class Schema(Generic[Body]):
             raise ApiError(Reason.INVALID_VALUE, message, param) from None
 
     def _asks_for_nothing(self, name: str, value: object) -> bool:
-        """SGLang has many switches for extras in an answer, which its clients send as false."""
+        """SGLang's clients send a null for each prompt, and false for extras in the answer."""
+        if isinstance(value, list) and value.count(None) == len(value):
+            return True
         switched_off = value is False and name.startswith("return_")
-        return value is None or switched_off or value in self._neutral.get(name, ())
+        return switched_off or value in (None, "", *self._neutral.get(name, ()))
 
     def _advice(self, name: str) -> str:
         if name in _ADVICE:

@@ -30,7 +30,7 @@ class DetokenizeBody(msgspec.Struct):
     skip_special_tokens: bool | None = None
 
 
-_TOKENIZE = schema.Schema(TokenizeBody, {"tools": ([],)})
+_TOKENIZE = schema.Schema(TokenizeBody)
 _DETOKENIZE = schema.Schema(DetokenizeBody)
 
 

@@ -32,7 +32,7 @@ class Batch:
 
     async def read(self, messages: AsyncIterator[bytes]) -> None:
         async for data in messages:
-            request = requests.parse(pb.GenerateBatchRequest, data)
+            request = await requests.parse(pb.GenerateBatchRequest, data)
             requests.refuse_own_unknown_fields(request)
             if max(len(request.submits), len(request.cancels)) > limits.BATCH_ENTRIES:
                 raise invalid(

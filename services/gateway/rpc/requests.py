@@ -22,6 +22,7 @@ from radixmesh.services.gateway.draft import (
 )
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
 from radixmesh.services.gateway.prompts import json_object
+from radixmesh.services.gateway.rpc.wire import check_values
 from radixmesh.v1 import inference_pb2 as pb
 
 Parsed = TypeVar("Parsed", bound=protobuf.Message)
@@ -53,7 +54,9 @@ _DRAFT_NAMES = {
 _CAPABILITIES = {"adapter": "adapters", "priority": "priority", "constraint": "constraints"}
 
 
-def parse(kind: type[Parsed], data: bytes) -> Parsed:
+async def parse(kind: type[Parsed], data: bytes) -> Parsed:
+    if len(data) > limits.VALUES:
+        await check_values(data, kind)
     try:
         return kind.FromString(data)
     except protobuf.DecodeError as error:

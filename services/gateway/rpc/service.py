@@ -61,7 +61,7 @@ class Inference:
     async def Generate(self, data: bytes, context: Context) -> None:
         mailbox = Mailbox()
         try:
-            request = requests.parse(pb.GenerateRequest, data)
+            request = await requests.parse(pb.GenerateRequest, data)
             draft = requests.to_draft(request, limits.GRPC_STREAM_CHUNKS, context.time_remaining())
             choices = self._gateway.submit(draft, mailbox)
             try:
@@ -150,7 +150,7 @@ def _unary(
 ) -> Callable[[bytes, Context], Awaitable[Message]]:
     async def handle(data: bytes, context: Context) -> Message:
         try:
-            requests.refuse_unknown_fields(request := requests.parse(kind, data))
+            requests.refuse_unknown_fields(request := await requests.parse(kind, data))
             return await answer(request, context)
         except ApiError as error:
             await _abort(context, error)
