@@ -77,8 +77,6 @@ class Generation:
         self.has_readouts = False
         self.cached_tokens = 0
         self.preemptions = 0
-        self.breaks = 0
-        """Broken links since the last progress."""
         self.error: ApiError | None = None
 
         # These are complete once there is an output.
@@ -108,7 +106,6 @@ class Generation:
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
-        self.breaks = 0
         self._outputs.append(output)
         if (count := len(self.token_ids)) >= self._due:
             self._due = count + self.request.stream_interval
@@ -167,7 +164,6 @@ class Generation:
         if chunk.prompt_logprobs:
             self.prompt_logprobs += chunk.prompt_logprobs
             self.order.sequence.prompt_logprobs_start += len(chunk.prompt_logprobs)
-            self.breaks = 0
         if states := chunk.hidden_states:
             split = len(states) - 4 * self.request.model.hidden_size * len(output.token_ids)
             self.prompt_states += states[:split]

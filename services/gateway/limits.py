@@ -51,7 +51,7 @@ OPEN_SEQUENCES = 16_384
 OPEN_BYTES = 1 << 30
 """The prompts of all open sequences, and the logprobs and states above that they may bring."""
 BREAKS_WITHOUT_PROGRESS = 5
-"""A request that sees this many broken links and no token between them may be their cause."""
+"""A prompt whose call to the tokenizer breaks this often may be the cause."""
 
 # Chunks a second, over all requests. Each rate costs about a quarter of the gateway's core.
 GRPC_STREAM_CHUNKS = 2_000
