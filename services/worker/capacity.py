@@ -20,6 +20,12 @@ def _feed_tokens(settings: Settings, device: torch.device) -> int:
     return settings.chunked_prefill_size or (8192 if device.type == "cuda" else 512)
 
 
+def _step_bytes(config: ModelConfig, rows: int, slots: int, dtype: torch.dtype) -> int:
+    """Activations, once in the graphs and once outside; logits and their copies; the graphs."""
+    activations = rows * 3 * (config.mlp_size + config.hidden_size) * dtype.itemsize
+    return 2 * activations + slots * config.vocab_size * 16 + (1 << 30)
+
+
 def encoder_capacity(settings: Settings, context: int, device: torch.device) -> Capacity:
     """There is no KV: each slot has one page, which stands for nothing."""
     if (settings.chunked_prefill_size or context) < context:
@@ -50,7 +56,11 @@ def decoder_capacity(
         free, total = torch.cuda.mem_get_info()
         ours = torch.cuda.memory_reserved()
         # Other programs' memory is not ours to divide.
-        budget = (fraction or _GPU_MEMORY_FRACTION) * min(free + ours, total) - ours
+        usable = min(free + ours, total)
+        budget = (fraction or _GPU_MEMORY_FRACTION) * usable - ours
+        if not fraction:
+            rows = _feed_tokens(settings, device) + slots
+            budget = min(budget, usable - ours - _step_bytes(config, rows, slots, dtype))
     else:
         memory = psutil.virtual_memory()
         budget = memory.available / 2

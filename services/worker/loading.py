@@ -161,6 +161,8 @@ def _device(settings: Settings) -> torch.device:
 
 def _uses_kernels(settings: Settings, device: torch.device) -> bool:
     if device.type == "cuda":
+        if settings.attention_backend != "torch" and torch.cuda.get_device_capability()[0] < 8:
+            raise StartupError("the kernels need an Ampere GPU: use --attention-backend torch")
         return settings.attention_backend != "torch"
     if settings.attention_backend != "triton":
         return False

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from triton.runtime.errors import OutOfResources
 
 from radixmesh.arrays import Ints
 from radixmesh.errors import StartupError
@@ -77,8 +78,15 @@ class FusedBackend:
         self._logits = cache.new_empty(spans, len(model.head.weight))
         self._last: Description | None = None
         self._graphs: dict[Size | int, torch.cuda.CUDAGraph] = {}
-        if cache.is_cuda:
-            self._warm_up(graph_rows)
+        try:
+            if cache.is_cuda:
+                self._warm_up(graph_rows)
+        except OutOfResources as error:
+            cause = "this GPU cannot run the kernels for this model"
+            raise StartupError(f"{cause}: use --attention-backend torch") from error
+        except torch.OutOfMemoryError as error:
+            advice = "lower --mem-fraction-static or --chunked-prefill-size"
+            raise StartupError(f"the GPU has no memory left for a step: {advice}") from error
 
     def forward(self, step: Step, wrap: Wrap | None = None) -> States:
         if len(step.page_writes):
@@ -161,9 +169,9 @@ class FusedBackend:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def prepare(key: Size | int, rows: int, launch: Callable[[], None]) -> None:
-            # cuBLAS sets itself up in its first call, which cannot be captured.
             if rows > graph_rows or not self._graphs:
                 launch()
+                torch.cuda.empty_cache()
             if rows <= graph_rows:
                 self._graphs[key] = graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="relaxed")
@@ -173,6 +181,9 @@ class FusedBackend:
 
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
+            # cuBLAS sets itself up in its first call, which cannot be captured.
+            square = self._hidden.new_zeros(64, 64)
+            torch.addmm(square[0], square @ square, square)
             for size in sorted(sizes, reverse=True):
                 self._upload(blank(size, self._num_slots))
                 prepare(size, size.rows, partial(self._trunk, size))

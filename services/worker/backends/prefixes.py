@@ -30,16 +30,16 @@ def find_groups(
     """
     if len(slots) < MIN_ROWS or len(np.unique(page_table[slots, 0])) > len(slots) - MIN_ROWS + 1:
         return np.arange(len(slots)), []
-    full_pages = positions // page_size
-    width = np.partition(full_pages, -MIN_ROWS)[-MIN_ROWS] + 1
-    pages = np.where(
-        np.arange(width) < np.minimum(full_pages, width - 1)[:, None],
-        page_table[slots, :width],
-        ~slots[:, None],
-    )
+    # A shared page stands for all before it, so the last page of each unit is enough to compare.
+    stride = max(unit // page_size, 1)
+    full = positions // (stride * page_size)
+    width = np.partition(full, -MIN_ROWS)[-MIN_ROWS]
+    last_pages = page_table[slots, stride - 1 : width * stride : stride]
+    pages = np.repeat(~slots[:, None], width + 1, axis=1)
+    np.copyto(pages[:, :width], last_pages, where=np.arange(width) < full[:, None])
     order = pages.view(f"V{pages.strides[0]}").ravel().argsort()
     pages = pages[order]
-    with_next = (pages[1:] != pages[:-1]).argmax(axis=1) * page_size // unit * unit
+    with_next = (pages[1:] != pages[:-1]).argmax(axis=1) * stride * page_size
 
     groups = []
     ranges = [(0, len(slots), 0, 0, 0)]
