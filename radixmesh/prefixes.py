@@ -18,7 +18,9 @@ def scope(order: Sequence) -> bytes:
     return b"%d:%b%b" % (len(tenant), tenant, order.cache_key)
 
 
-def extend(digests: "array[int]", crc: int, tokens: bytes, start: int, block_tokens: int) -> int:
+def extend(
+    digests: "array[int]", crc: int, tokens: bytes | bytearray, start: int, block_tokens: int
+) -> int:
     """Add a digest for each block that ends in `tokens`, and return the CRC at their end.
 
     They begin at position `start`, where the CRC is `crc`.

@@ -7,8 +7,8 @@ from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.scheduler_pb2 import Stats
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.sequence import Sequence
+from radixmesh.services.scheduler.shares import Shares
 from radixmesh.services.scheduler.step import Step
-from radixmesh.services.scheduler.waiting import WaitingQueue
 
 
 class Horizon:
@@ -39,57 +39,102 @@ class Batch:
     until the steps in flight are acknowledged. If it has not ended by then, it waits again.
     """
 
-    def __init__(
-        self, capacity: Capacity, pool: PagePool, queue: WaitingQueue, totals: Stats
-    ) -> None:
+    def __init__(self, capacity: Capacity, pool: PagePool, shares: Shares, totals: Stats) -> None:
         self.in_flight: deque[Step] = deque()
         self.horizon = Horizon(capacity.num_pages * capacity.page_size)
         self._pool = pool
-        self._queue = queue
+        self._shares = shares
         self._totals = totals
         self._whole_prompts = capacity.whole_prompts
+        self._num_slots = capacity.num_slots
         self._page_indices = array("i", range(capacity.num_pages))
-        # In the order of admission. Only the latest admission can be partly fed.
+        # In the order in which their feeding ended.
         self._advancing: dict[Sequence, None] = {}
-        self._feeding: Sequence | None = None
-        self._retired: set[Sequence] = set()
-        self._headroom = 0
+        self._retired: dict[Sequence, None] = {}
+        # These describe the step that is being planned.
+        self._barred_slots = 0
+        self._headroom: int | None = None
 
-    def fill(self, step: Step) -> None:
-        """Add advancing spans to `step`, then feeding spans."""
-        all_have_room = self._make_room(step)
-        self._advance(step)
-        if self._feeding:
-            self._feed(step, self._feeding)
+    def fill(self, step: Step, slots: int, may_start: bool = True) -> None:
+        """Add advancing spans to `step`, then feeding spans. At most `slots` may be held."""
+        shares = self._shares
+        self._begin_step(slots)
+        if may_start and (claim := shares.claim()):
+            self._make_way(*claim)
         # With no one left running, a preempted sequence starts again at once.
-        if (all_have_room or not self._advancing) and self._queue and self._has_space(step):
-            self._headroom = self._growth()
-            self._queue.take_while(lambda sequence: self._admit(step, sequence))
+        may_start &= self._make_room(step) or not self._advancing
+        self._advance(step)
+        while step.budget > 0 and (sequence := shares.next(may_start and self._free_slots() > 0)):
+            if sequence is sequence.tenant.feeding:
+                self._feed(step, sequence)
+            elif not self._admit(step, sequence):
+                # Nobody passes it, or a large sequence would never start.
+                may_start = False
+        if step.size:
+            shares.end_step()
+
+    def clear(self) -> bool:
+        """Preempt everyone. Returns whether their steps are back."""
+        for sequence in list(self._shares.running()):
+            self._preempt(sequence)
+        return not self.in_flight
+
+    def start_alone(self, step: Step, sequence: Sequence) -> None:
+        """After `clear`, when any sequence fits."""
+        self._begin_step(1)
+        self._admit(step, sequence)
+
+    def holders(self) -> list[Sequence]:
+        """The sequences that the steps in flight may name."""
+        return [*self._shares.running(), *self._retired]
 
     def remove(self, sequence: Sequence) -> None:
         """Plan nothing more for a sequence that has ended."""
         self.horizon.shorten()
-        if sequence in self._advancing or sequence is self._feeding:
+        if sequence in sequence.tenant.running:
             self._retire(sequence, self.in_flight[-1] if self.in_flight else None)
         elif sequence not in self._retired:
-            self._queue.discard(sequence)
+            self._shares.dequeue(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._retired.discard(sequence)
+        self._retired.pop(sequence, None)
         self._pool.release(sequence)
         if not sequence.ended:
-            self._queue.add(sequence)
+            self._shares.enqueue(sequence)
+
+    def _begin_step(self, slots: int) -> None:
+        self._barred_slots = max(self._num_slots - slots, 0)
+        self._headroom = None
+        self._shares.begin_step(self._num_slots - self._barred_slots, int(self.horizon.tokens))
 
     def _retire(self, sequence: Sequence, last_step: Step | None) -> None:
-        if sequence is self._feeding:
-            self._feeding = None
-        else:
-            self._advancing.pop(sequence, None)
+        self._shares.stop(sequence)
+        self._advancing.pop(sequence, None)
         if last_step:
-            self._retired.add(sequence)
+            self._retired[sequence] = None
             last_step.releases.append(sequence)
         else:
             self.release(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.preemptions += 1
+        self._totals.preemptions += 1
+        self._retire(sequence, self.in_flight[-1] if self.in_flight else None)
+
+    def _pages_in_sight(self) -> int:
+        """With those on their way back. Shared pages make that a hope, which later steps mend."""
+        returning = sum(sequence.room for sequence in self._retired) // self._pool.page_size
+        return self._pool.available() + returning
+
+    def _make_way(self, sequence: Sequence, slots: int) -> None:
+        """Take back what others have borrowed, until `sequence` will fit."""
+        pool, reach = self._pool, self._reach(sequence)
+        while (
+            self._free_slots() + len(self._retired) < slots
+            or pool.cost(pool.find_prefix(sequence), reach) + self._growth()
+            > self._pages_in_sight()
+        ) and (borrower := self._shares.borrower(sequence.tenant)):
+            self._preempt(borrower)
 
     def _make_room(self, step: Step) -> bool:
         """Give a page to each sequence that has filled its last, oldest first."""
@@ -103,22 +148,12 @@ class Batch:
         return enough
 
     def _preempt_for(self, full: list[Sequence]) -> None:
-        """Preempt the latest admissions until the pages on their way back may be enough.
-
-        Shared pages make that a hope; if it fails, a later step preempts more.
-        """
-        size = self._pool.page_size
-        returning = sum(sequence.room // size for sequence in self._retired)
-        while len(full) > self._pool.available() + returning:
-            victim = self._feeding or next(reversed(self._advancing))
-            if victim is full[-1]:
-                full.pop()
-            victim.preemptions += 1
-            self._totals.preemptions += 1
+        while len(full) > self._pages_in_sight():
+            victim = self._shares.victim()
+            if victim in full:
+                full.remove(victim)
             self.horizon.lengthen()
-            if self.in_flight:
-                returning += victim.room // size
-            self._retire(victim, self.in_flight[-1] if self.in_flight else None)
+            self._preempt(victim)
 
     def _advance(self, step: Step) -> None:
         """Those without room sit this step out."""
@@ -131,17 +166,20 @@ class Batch:
                 self._retire(sequence, step)
 
     def _feed(self, step: Step, sequence: Sequence) -> None:
-        known = len(sequence.tokens)
-        sequence.planned = end = step.feed(sequence, sequence.planned)
+        known, start = len(sequence.tokens), sequence.planned
+        sequence.planned = end = step.feed(sequence, start)
         self._pool.share(sequence, end)
-        self._feeding = sequence if end < known else None
+        self._shares.fed(sequence, end - start)
         if end + 1 == sequence.limit:
             self._retire(sequence, step)
         elif end == known:
             self._advancing[sequence] = None
 
-    def _has_space(self, step: Step) -> bool:
-        return bool(self._pool.free_slots) and step.budget > 0
+    def _free_slots(self) -> int:
+        return len(self._pool.free_slots) - self._barred_slots
+
+    def _reach(self, sequence: Sequence) -> int:
+        return min(len(sequence.tokens) + int(self.horizon.tokens), sequence.limit - 1)
 
     def _growth(self) -> int:
         """Pages that the advancing sequences may take within the horizon."""
@@ -155,13 +193,16 @@ class Batch:
         return pages
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:
-        if not self._has_space(step) or (
-            self._whole_prompts and len(sequence.tokens) > step.budget
-        ):
-            return False
+        if self._whole_prompts and len(sequence.tokens) > step.budget:
+            if step.size:
+                return False
+            # Lack of memory has shrunk the budget, but this prompt may still fit by itself.
+            step.budget = len(sequence.tokens)
+        if self._headroom is None:
+            self._headroom = self._growth()
         pool = self._pool
         prefix = pool.find_prefix(sequence)
-        reach = min(len(sequence.tokens) + int(self.horizon.tokens), sequence.limit - 1)
+        reach = self._reach(sequence)
         if pool.cost(prefix, reach) + self._headroom > pool.available():
             return False
         pages = pool.acquire(sequence, prefix)
@@ -169,6 +210,7 @@ class Batch:
         if not sequence.preemptions:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
             self._totals.cached_tokens += sequence.cached_tokens
+        self._shares.start(sequence)
         step.admit(sequence, pages, self._page_indices)
         self._feed(step, sequence)
         return True

@@ -13,11 +13,14 @@ MAX_TOP_LOGPROBS = 20
 MAX_CHOSEN_IDS = 1024
 MAX_BIASES = 16_384
 MAX_EMBEDDING_BYTES = 128 << 20
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000.0
 
 
 def find_fault(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str | None:
     if math.isnan(order.seconds_left):
         return "seconds_left must be a number"
+    if order.weight and not MIN_WEIGHT <= order.weight <= MAX_WEIGHT:
+        return f"a tenant's weight must be from {MIN_WEIGHT:g} to {MAX_WEIGHT:g}"
     return (
         _in_tokens(order, model, capacity)
         or _in_sampling(order.sampling, model.vocab_size)

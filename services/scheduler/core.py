@@ -1,39 +1,56 @@
 """The scheduler without I/O: orders and results go in, plans and progress come out."""
 
 import math
+from array import array
+from collections.abc import Iterator
 
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
-from radixmesh.mesh.v1.worker_pb2 import Plan, Result
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Result
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
 from radixmesh.services.scheduler.extras import Extras, needs_extras
+from radixmesh.services.scheduler.faults import SUSPECT_AFTER, Lessons, Trials
 from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES
 from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence
+from radixmesh.services.scheduler.shares import Shares
 from radixmesh.services.scheduler.step import Step
-from radixmesh.services.scheduler.waiting import WaitingQueue, make_policy
+from radixmesh.services.scheduler.waiting import make_policy
 from radixmesh.settings import Settings
 
 DEADLINE_GRAIN_SECONDS = 0.02
 """Deadlines are searched at most this often."""
 
+MAX_DIGESTS = 1 << 15
+_LEAST_BLOCK_TOKENS = 16
+
+_CRASHED = "this request crashes the model's worker, even when it runs alone"
+_TOO_LARGE = "the model's worker has too little memory for this request, even when it runs alone"
+
 
 class Scheduler:
     """The state of one epoch. After any event, call `expire`, then `plan` until it gives None."""
 
-    def __init__(self, settings: Settings, model: ModelInfo, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        capacity: Capacity,
+        lessons: Lessons | None = None,
+    ) -> None:
         self.totals = pb.Stats()
         self._model = model
         self._capacity = capacity
         self._max_queued = settings.max_queued_requests
         eviction = EVICTION_POLICIES[settings.radix_eviction_policy]
         self._pool = PagePool(capacity, eviction, not settings.disable_radix_cache)
-        self._queue = WaitingQueue(
-            make_policy(settings.schedule_policy, self._pool.find_prefix, settings.random_seed)
-        )
-        self._batch = Batch(capacity, self._pool, self._queue, self.totals)
+        policy = make_policy(settings.schedule_policy, self._pool.find_prefix, settings.random_seed)
+        self._shares = Shares(policy, capacity.num_pages, capacity.page_size)
+        self._batch = Batch(capacity, self._pool, self._shares, self.totals)
+        self._lessons = lessons or Lessons()
+        self._trials = Trials()
         self._pacer = Pacer(not settings.disable_overlap_schedule, model.device == "cpu")
         self._deadlines: dict[Sequence, float] = {}
         self._next_expiry = math.inf
@@ -48,18 +65,24 @@ class Scheduler:
         if fault := find_fault(order, self._model, self._capacity):
             client.progress.ended.add(id=order.id, reason=pb.END_REASON_INVALID, message=fault)
             return
-        # Sequences for which a slot is free are only passing through the queue.
-        if len(self._queue) >= self._max_queued + len(self._pool.free_slots):
+        weight = order.weight or 1.0
+        if not order.continued and self._is_full(order.tenant, weight):
             message = f"the queue is full (--max-queued-requests is {self._max_queued})"
             client.progress.ended.add(id=order.id, reason=pb.END_REASON_OVERLOADED, message=message)
             return
         extras = Extras(order, self._model, self._capacity) if needs_extras(order) else None
         sequence = client.sequences[order.id] = Sequence(client, order, extras)
         self._live += 1
-        self._queue.add(sequence)
+        self._shares.join(sequence, order.tenant, weight)
         if order.HasField("seconds_left"):
             deadline = self._deadlines[sequence] = now + order.seconds_left
             self._next_expiry = min(self._next_expiry, deadline)
+        if order.interruptions < SUSPECT_AFTER:
+            self._shares.enqueue(sequence)
+        elif self._lessons.convict(sequence):
+            self._end(sequence, pb.END_REASON_CRASHED, _CRASHED)
+        else:
+            self._trials.add(sequence, order.interruptions, now)
 
     def cancel(self, client: Client, sequence_id: int) -> None:
         if sequence := client.sequences.get(sequence_id):
@@ -84,15 +107,52 @@ class Scheduler:
         return pb.Reply(id=command.id)
 
     def stats(self) -> pb.Stats:
+        waiting = self._shares.waiting + len(self._trials.waiting)
         stats = pb.Stats(
-            running=self._live - len(self._queue),
-            waiting=len(self._queue),
+            running=self._live - waiting,
+            waiting=waiting,
+            waiting_tokens=self._shares.unfed_tokens(),
             free_pages=len(self._pool.free_pages),
             evictable_pages=self._pool.tree.evictable_pages,
             held_pages=self._pool.num_pages - self._pool.available(),
         )
         stats.MergeFrom(self.totals)
         return stats
+
+    def list_prefixes(self, report: pb.Prefixes) -> Iterator[None]:
+        """Fill `report` in small pieces of work, between which anything else may be done."""
+        pool_tokens = self._capacity.num_pages * self._capacity.page_size
+        block = max(self._capacity.page_size, _LEAST_BLOCK_TOKENS)
+        while pool_tokens // block > MAX_DIGESTS:
+            block *= 2
+        digests = array("I")
+        yield from self._pool.tree.list_prefixes(digests, block)
+        report.block_tokens, report.digests = block, digests[:MAX_DIGESTS].tobytes()
+
+    def interrupt(self, fault: Fault | None, now: float) -> None:
+        """End the epoch, and tell those who may be its cause.
+
+        With no `fault`, the worker went without a word: it may have been killed, so none is failed.
+        """
+        in_flight, alone = self._batch.in_flight, self._trials.current
+        suspects = self._batch.holders() if in_flight else []
+        if fault is None:
+            if alone and in_flight:
+                self._lessons.vanished_under(alone)
+        elif fault.out_of_memory:
+            size = next((step.size for step in in_flight if step.number == fault.step), 1)
+            if alone and (size == 1 or self._capacity.whole_prompts):
+                self._lessons.forget_shortage()
+                self._tell(alone, pb.END_REASON_CRASHED, _TOO_LARGE)
+            else:
+                (self._lessons.alone if alone else self._lessons.together).shrink(size, now)
+        elif alone:
+            self._tell(alone, pb.END_REASON_CRASHED, _CRASHED)
+        else:
+            suspects = self._batch.holders()
+        for sequence in suspects:
+            if not sequence.ended:
+                self._tell(sequence, pb.END_REASON_INTERRUPTED)
 
     def expire(self, now: float) -> None:
         if now < self._next_expiry:
@@ -105,7 +165,8 @@ class Scheduler:
     def wake_time(self, now: float) -> float:
         """When there is something to do even if no event comes; infinite if never."""
         hold = self._pacer.hold_until
-        return min(self._next_expiry, hold if hold > now else math.inf)
+        wake = min(self._next_expiry, hold if hold > now else math.inf)
+        return min(wake, self._trials.wake_time(now)) if self._trials.waiting else wake
 
     def may_plan(self, now: float) -> bool:
         has_room = len(self._batch.in_flight) < self._pacer.depth
@@ -115,8 +176,7 @@ class Scheduler:
         if not self._live or not self.may_plan(now):
             return None
         in_flight = self._batch.in_flight
-        step = Step(self._next_step, self._capacity.max_feed_tokens)
-        self._batch.fill(step)
+        step = self._fill(now)
         if not step.size:
             return None
         if self._rested and not in_flight and step.budget > 0:
@@ -151,6 +211,26 @@ class Scheduler:
         """Raise LeakError if nothing runs and something is still held. Takes constant time."""
         if not self._live and not self._batch.in_flight:
             self._pool.check_unused()
+
+    def _is_full(self, tenant: str, weight: float) -> bool:
+        # Sequences for which a slot is free are only passing through the queue.
+        if self._shares.waiting < self._max_queued + len(self._pool.free_slots):
+            return False
+        places = self._max_queued + self._capacity.num_slots
+        return not self._shares.is_owed_a_place(tenant, weight, places)
+
+    def _fill(self, now: float) -> Step:
+        trials, suspect = self._trials, None
+        if trials.current or trials.waiting:
+            suspect = trials.due(now, others_live=self._live > len(trials.waiting))
+        size = (self._lessons.alone if suspect else self._lessons.together).at(now)
+        step = Step(self._next_step, min(size, self._capacity.max_feed_tokens))
+        if not suspect or suspect is trials.current:
+            self._batch.fill(step, size, may_start=not suspect)
+        elif self._batch.clear():
+            trials.begin(suspect)
+            self._batch.start_alone(step, suspect)
+        return step
 
     def _take_readouts(self, step: Step, result: Result) -> None:
         by_slot = {sequence.slot: sequence for sequence in step.samplers + step.fed_with_extras}
@@ -193,16 +273,23 @@ class Scheduler:
                 self._end(sequence, pb.END_REASON_LENGTH)
         self.totals.generated_tokens += taken
 
-    def _end(self, sequence: Sequence, reason: pb.EndReason.ValueType) -> None:
-        ended = sequence.client.progress.ended
-        ended.add(id=sequence.id, reason=reason, preemptions=sequence.preemptions)
+    def _end(self, sequence: Sequence, reason: pb.EndReason.ValueType, message: str = "") -> None:
+        self._tell(sequence, reason, message)
         self._drop(sequence)
+
+    def _tell(self, sequence: Sequence, reason: pb.EndReason.ValueType, message: str = "") -> None:
+        sequence.ended = True
+        sequence.client.progress.ended.add(
+            id=sequence.id, reason=reason, message=message, preemptions=sequence.preemptions
+        )
 
     def _drop(self, sequence: Sequence) -> None:
         sequence.ended = True
         del sequence.client.sequences[sequence.id]
         self._deadlines.pop(sequence, None)
+        self._trials.discard(sequence)
         self._batch.remove(sequence)
+        self._shares.leave(sequence)
         self._live -= 1
         if not self._live:
             self._rested = True

@@ -8,6 +8,7 @@ from array import array
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1 import worker_pb2
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo, Readout
+from radixmesh.prefixes import scope
 from radixmesh.services.scheduler.radix_tree import TOKEN_BYTES
 
 STEP_PAYLOAD_BYTES = 16 << 20
@@ -44,7 +45,7 @@ class Extras:
         )
         self._row_bytes = _FLOAT_BYTES * model.hidden_size
         self._embeddings = order.prompt_embeddings
-        self.cache_key = order.cache_key
+        self.cache_key = scope(order)
         payload = 0
         if self._embeddings:
             self.cache_key += b"embeddings" + hashlib.sha256(self._embeddings).digest()

@@ -5,7 +5,10 @@ from __future__ import annotations
 import heapq
 import itertools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from zlib import crc32
+
+from radixmesh import prefixes
 
 TOKEN_BYTES = 4
 
@@ -147,6 +150,18 @@ class RadixTree:
         self.num_pages -= count
         self.evictable_pages -= count
         return freed
+
+    def list_prefixes(self, digests: array[int], block_tokens: int) -> Iterator[None]:
+        """Add to `digests`, a node at a time. Between nodes the tree may change."""
+        page_size = self._page_bytes // TOKEN_BYTES
+        # A label still leads to the right tokens after its node was split.
+        stack = [(self.root, each, crc32(each[self._page_bytes :])) for each in self.root.children]
+        while stack:
+            parent, label, crc = stack.pop()
+            if node := parent.children.get(label):
+                crc = prefixes.extend(digests, crc, node.key, parent.end * page_size, block_tokens)
+                stack += [(node, each, crc) for each in node.children]
+                yield
 
     def _label(self, parent: Node, cache_key: bytes, tokens: bytes, offset: int) -> bytes:
         page = tokens[offset : offset + self._page_bytes]

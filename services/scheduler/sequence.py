@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from array import array
+from typing import TYPE_CHECKING
 
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.prefixes import scope
 from radixmesh.services.scheduler.extras import Extras
+
+if TYPE_CHECKING:
+    from radixmesh.services.scheduler.shares import Tenant
 
 
 class ProtocolError(Exception):
@@ -49,12 +54,14 @@ class Sequence:
         "limit",
         "planned",
         "preemptions",
+        "priority",
         "prompt_length",
         "room",
         "sampling",
         "slot",
         "started",
         "stop_ids",
+        "tenant",
         "tokens",
         "wants_logprobs",
     )
@@ -71,7 +78,9 @@ class Sequence:
         self.limit = self.prompt_length + (order.max_tokens or 1)
         self.extras = extras
         self.stop_ids = frozenset(order.stop_token_ids)
-        self.cache_key = (extras or order).cache_key
+        self.cache_key = extras.cache_key if extras else scope(order)
+        self.tenant: Tenant
+        self.priority = order.priority
         self.sampling = order.sampling
         self.wants_logprobs = self.sampling.HasField("top_logprobs")
         self.cached_tokens = 0

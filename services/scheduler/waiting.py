@@ -1,8 +1,9 @@
 """The sequences that wait for a slot, and the policies that order them."""
 
 import random
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 
 from radixmesh.services.scheduler.radix_tree import Node
@@ -65,6 +66,7 @@ class WaitingQueue:
         # Kept while the queue stands still, so that a full pool costs no sorting.
         self._order: deque[Sequence] = deque()
         self._changed = False
+        self._turn = 0
         self._overtakes = 0
 
     def __len__(self) -> int:
@@ -74,36 +76,67 @@ class WaitingQueue:
         (self._preempted if sequence.preemptions else self._arrived)[sequence] = None
         self._changed = True
 
-    def discard(self, sequence: Sequence) -> None:
-        self._preempted.pop(sequence, None)
-        self._arrived.pop(sequence, None)
+    def remove(self, sequence: Sequence, started: bool) -> bool:
+        """Whether it was here."""
+        self._changed |= started
+        if sequence in self._preempted:
+            del self._preempted[sequence]
+            return True
+        if sequence not in self._arrived:
+            return False
+        if started:
+            overtook = sequence is not next(iter(self._arrived))
+            self._overtakes = self._overtakes + 1 if overtook else 0
+        del self._arrived[sequence]
         if not self._arrived:
             self._order.clear()
             self._overtakes = 0
+        return True
 
-    def take_while(self, admit: Callable[[Sequence], bool]) -> None:
-        """Remove sequences in order until `admit` declines one. Nobody passes that one."""
-        for sequence in self._in_order():
-            if not admit(sequence):
-                return
-            if sequence in self._arrived:
-                overtook = sequence is not next(iter(self._arrived))
-                self._overtakes = self._overtakes + 1 if overtook else 0
-            self.discard(sequence)
-            self._changed = True
+    def first(self, turn: int) -> Sequence:
+        """Who starts next. Changes take effect on the order once `turn` is another."""
+        if turn != self._turn:
+            if self._changed:
+                self._order.clear()
+            self._turn, self._changed = turn, False
+        if self._preempted or self._overtakes >= PATIENCE:
+            return next(iter(self._preempted or self._arrived))
+        while self._order and self._order[0] not in self._arrived:
+            self._order.popleft()
+        if not self._order:
+            self._order.extend(self._policy(list(islice(self._arrived, WINDOW))))
+        return self._order[0]
 
-    def _in_order(self) -> Iterator[Sequence]:
-        if self._changed:
-            self._order.clear()
-            self._changed = False
-        while self._preempted:
-            yield next(iter(self._preempted))
-        while self._arrived:
-            if self._overtakes >= PATIENCE:
-                yield next(iter(self._arrived))
-            elif not self._order:
-                self._order.extend(self._policy(list(islice(self._arrived, WINDOW))))
-            elif self._order[0] in self._arrived:
-                yield self._order[0]
-            else:
-                self._order.popleft()
+
+class PriorityQueue:
+    """One tenant's waiters: a queue for each priority, of which the highest goes first."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._queues: dict[int, WaitingQueue] = {}
+        self._priorities: list[int] = []
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.priority not in self._queues:
+            self._queues[sequence.priority] = WaitingQueue(self._policy)
+            insort(self._priorities, sequence.priority)
+        self._queues[sequence.priority].add(sequence)
+        self._length += 1
+
+    def remove(self, sequence: Sequence, started: bool) -> bool:
+        """Whether it was here."""
+        queue = self._queues.get(sequence.priority)
+        if queue is None or not queue.remove(sequence, started):
+            return False
+        self._length -= 1
+        if not queue:
+            del self._queues[sequence.priority]
+            del self._priorities[bisect_left(self._priorities, sequence.priority)]
+        return True
+
+    def first(self, turn: int) -> Sequence:
+        return self._queues[self._priorities[-1]].first(turn)

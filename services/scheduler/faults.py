@@ -1,0 +1,117 @@
+"""Finding the sequence that makes steps fail, and the size of step for which there is memory."""
+
+import hashlib
+import math
+from collections import deque
+
+from radixmesh.links import TRIAL_TOKENS
+from radixmesh.services.scheduler.sequence import Sequence
+
+SUSPECT_AFTER = 2
+"""Interruptions, after which a sequence runs alone."""
+
+UNLIMITED = 1 << 30
+
+_GROWTH_SECONDS = 60.0
+_MOST_GROWTH_SECONDS = 3600.0
+_DELAY_SECONDS = 0.25
+_MOST_DELAY_SECONDS = 30.0
+
+
+class Allowance:
+    """The most sequences, and the most fed tokens, that a step may have."""
+
+    def __init__(self, divisor: int) -> None:
+        self._divisor = divisor
+        self._size = UNLIMITED
+        self._grows_at = math.inf
+        self._patience = _GROWTH_SECONDS
+        self._has_grown = False
+
+    def at(self, now: float) -> int:
+        """A shortage may pass, so the size doubles from time to time."""
+        if now > self._grows_at:
+            self._size = min(2 * self._size, UNLIMITED)
+            self._grows_at, self._has_grown = now + self._patience, True
+        return self._size
+
+    def shrink(self, failed_size: int, now: float) -> None:
+        # Each failure costs the cache, so a growth that failed is tried ever more rarely.
+        if self._has_grown:
+            self._patience = min(2 * self._patience, _MOST_GROWTH_SECONDS)
+        self._size = max(min(self._size, failed_size) // self._divisor, 1)
+        self._grows_at, self._has_grown = now + self._patience, False
+
+
+class Lessons:
+    """What failed epochs have taught. Only this outlives an epoch."""
+
+    def __init__(self) -> None:
+        self._last_alone: bytes | None = None
+        self._guilty: deque[bytes] = deque(maxlen=64)
+        self.forget_shortage()
+
+    def forget_shortage(self) -> None:
+        self.together = Allowance(2)
+        self.alone = Allowance(8)
+
+    def vanished_under(self, sequence: Sequence) -> None:
+        """The worker went without a word while only this ran. Its successor may know why."""
+        self._last_alone = _fingerprint(sequence)
+
+    def meet_worker(self, follows_crash: bool) -> None:
+        if follows_crash and self._last_alone:
+            self._guilty.append(self._last_alone)
+        self._last_alone = None
+
+    def convict(self, sequence: Sequence) -> bool:
+        """Whether it is one under which a worker is now known to have crashed."""
+        if guilty := (fingerprint := _fingerprint(sequence)) in self._guilty:
+            self._guilty.remove(fingerprint)
+        return guilty
+
+
+class Trials:
+    """The suspects, each of which runs alone until it has given some tokens."""
+
+    def __init__(self) -> None:
+        self.current: Sequence | None = None
+        self.waiting: dict[Sequence, tuple[float, float]] = {}
+        """When each may start if nothing else runs, and when in any case."""
+        self._cleared_at = 0
+
+    def add(self, sequence: Sequence, interruptions: int, now: float) -> None:
+        """One that may be killing workers, with no proof, must leave others time to run."""
+        if (repeats := min(interruptions - SUSPECT_AFTER, 16)) > 0:
+            delay = min(_DELAY_SECONDS * 2**repeats, _MOST_DELAY_SECONDS)
+            self.waiting[sequence] = now + _DELAY_SECONDS, now + delay
+        else:
+            self.waiting[sequence] = now, now
+
+    def discard(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence is self.current:
+            self.current = None
+
+    def due(self, now: float, others_live: bool) -> Sequence | None:
+        """The suspect whose trial goes on, or should begin."""
+        if self.current and len(self.current.tokens) >= self._cleared_at:
+            self.current = None
+        due = (each for each, times in self.waiting.items() if times[others_live] <= now)
+        return self.current or next(due, None)
+
+    def wake_time(self, now: float) -> float:
+        """While others run, their steps wake the scheduler."""
+        return min((idle for idle, _ in self.waiting.values() if idle > now), default=math.inf)
+
+    def begin(self, sequence: Sequence) -> None:
+        del self.waiting[sequence]
+        self.current, self._cleared_at = sequence, len(sequence.tokens) + TRIAL_TOKENS
+
+
+def _fingerprint(sequence: Sequence) -> bytes:
+    """Equal for the attempts at one sequence, whose ids differ."""
+    digest = hashlib.sha256(sequence.tokens[: sequence.prompt_length])
+    digest.update(sequence.sampling.SerializeToString(deterministic=True))
+    digest.update(b"%d:%b" % (sequence.limit, sequence.cache_key))
+    return digest.digest()
