@@ -11,6 +11,7 @@ The public API. docs/api.md states its limits and error codes.
   code such as "context_length_exceeded" and whose metadata may name the "param" at fault, and a
   google.rpc.RetryInfo if the same request may succeed later.
 - A call's deadline is its requests' deadline, and cancelling a call cancels them.
+- A server that has API keys wants one in every call's metadata: "authorization: Bearer KEY".
 
 The same port serves grpc.health.v1 and server reflection.
 """
@@ -149,6 +150,7 @@ class GenerateRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Echoed in every response. Outside a batch, the server makes one up if it is empty."""
     model: _builtins.str
@@ -162,7 +164,7 @@ class GenerateRequest(_message.Message):
     adapter: _builtins.str
     """The name of a LoRA adapter. Needs the capability "adapters"."""
     priority: _builtins.int
-    """Among one tenant's requests, a higher one runs first. Needs the capability "priority"."""
+    """Among one tenant's requests, a higher one runs first."""
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
     @_builtins.property
@@ -187,6 +189,10 @@ class GenerateRequest(_message.Message):
     def constraint(self) -> Global___Constraint:
         """Needs the capability "constraints"."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """To go on after a gateway broke off, on any gateway. All else must be as it was the first time."""
+
     def __init__(
         self,
         *,
@@ -205,10 +211,11 @@ class GenerateRequest(_message.Message):
         adapter: _builtins.str = ...,
         priority: _builtins.int = ...,
         constraint: Global___Constraint | None = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "n", b"n", "output", b"output", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "n", b"n", "output", b"output", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output", b"output", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output", b"output", "priority", b"priority", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -220,6 +227,73 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """What the client has received of a request. The responses go on from there, with a new `started`,
+    and the last one's `usage` counts the whole request.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_RECEIVED_FIELD_NUMBER: _builtins.int
+    PROMPT_HIDDEN_STATES_RECEIVED_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """From Started."""
+    prompt_logprobs_received: _builtins.int
+    """How many entries of `prompt_logprobs` have come."""
+    prompt_hidden_states_received: _builtins.int
+    """How many rows of `prompt_hidden_states` have come."""
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]:
+        """A choice that is left out starts from its beginning."""
+
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        choices: _abc.Iterable[Global___ResumedChoice] | None = ...,
+        prompt_logprobs_received: _builtins.int = ...,
+        prompt_hidden_states_received: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "prompt_hidden_states_received", b"prompt_hidden_states_received", "prompt_logprobs_received", b"prompt_logprobs_received", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
+class ResumedChoice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    finished: _builtins.bool
+    """Whether a chunk had `finish`. Such a choice gets no more."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of all its chunks."""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        finished: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "index", b"index", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumedChoice: _TypeAlias = ResumedChoice  # noqa: Y015
 
 @_typing.final
 class Tokens(_message.Message):
@@ -895,21 +969,25 @@ class Started(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
     prompt_tokens: _builtins.int
     fingerprint: _builtins.str
     """As in Model."""
+    resume_token: _builtins.bytes
+    """For Resume. It is opaque, is no secret, and does not expire."""
     def __init__(
         self,
         *,
         seed: _builtins.int = ...,
         prompt_tokens: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        resume_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "prompt_tokens", b"prompt_tokens", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "prompt_tokens", b"prompt_tokens", "resume_token", b"resume_token", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1192,6 +1270,7 @@ class Error(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
+    RETRY_SECONDS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The number of the gRPC status that Generate would have ended with."""
     reason: _builtins.str
@@ -1199,6 +1278,8 @@ class Error(_message.Message):
     message: _builtins.str
     param: _builtins.str
     """The field at fault, if there is one, such as "sampling.top_p"."""
+    retry_seconds: _builtins.float
+    """Set if the same request may succeed after this long."""
     def __init__(
         self,
         *,
@@ -1206,12 +1287,15 @@ class Error(_message.Message):
         reason: _builtins.str = ...,
         message: _builtins.str = ...,
         param: _builtins.str = ...,
+        retry_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retry_seconds", b"_retry_seconds", "retry_seconds", b"retry_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry_seconds", b"_retry_seconds", "code", b"code", "message", b"message", "param", b"param", "reason", b"reason", "retry_seconds", b"retry_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__retry_seconds: _TypeAlias = _typing.Literal["retry_seconds"]  # noqa: Y015
+    _WhichOneofArgType__retry_seconds: _TypeAlias = _typing.Literal["_retry_seconds", b"_retry_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retry_seconds) -> _WhichOneofReturnType__retry_seconds | None: ...
 
 Global___Error: _TypeAlias = Error  # noqa: Y015
 
@@ -1278,6 +1362,7 @@ class EmbedRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty, or the name of the served model."""
     truncate: _builtins.bool
@@ -1286,6 +1371,8 @@ class EmbedRequest(_message.Message):
     """Keep this many leading values, scaled to length 1 if the model's vectors are. Only models
     trained for it stay accurate.
     """
+    priority: _builtins.int
+    """As in GenerateRequest."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     def __init__(
@@ -1295,10 +1382,11 @@ class EmbedRequest(_message.Message):
         inputs: _abc.Iterable[Global___Input] | None = ...,
         truncate: _builtins.bool = ...,
         dimensions: _builtins.int | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "priority", b"priority", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
@@ -1362,10 +1450,13 @@ class ClassifyRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty, or the name of the served model."""
     truncate: _builtins.bool
     """Cut a text that is longer than the context, instead of refusing the request."""
+    priority: _builtins.int
+    """As in GenerateRequest."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     def __init__(
@@ -1374,10 +1465,11 @@ class ClassifyRequest(_message.Message):
         model: _builtins.str = ...,
         inputs: _abc.Iterable[Global___Input] | None = ...,
         truncate: _builtins.bool = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "model", b"model", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "model", b"model", "priority", b"priority", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

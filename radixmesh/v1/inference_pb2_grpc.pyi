@@ -11,6 +11,7 @@ The public API. docs/api.md states its limits and error codes.
   code such as "context_length_exceeded" and whose metadata may name the "param" at fault, and a
   google.rpc.RetryInfo if the same request may succeed later.
 - A call's deadline is its requests' deadline, and cancelling a call cancels them.
+- A server that has API keys wants one in every call's metadata: "authorization: Bearer KEY".
 
 The same port serves grpc.health.v1 and server reflection.
 """

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, invalid
+from radixmesh.services.gateway.tenants import Tenant, caller
 
 Task = Literal["generate", "embed", "classify"]
 
@@ -48,6 +49,21 @@ Prompt = str | Chat | Pair | Embeddings | bytes
 """Bytes are an array of token ids."""
 
 
+class Received(msgspec.Struct):
+    """Of one choice, by a client that resumes."""
+
+    index: int
+    token_ids: list[int]
+    finished: bool
+
+
+class Resume(msgspec.Struct):
+    token: bytes
+    choices: list[Received]
+    prompt_logprobs: int
+    prompt_states: int
+
+
 class Draft(msgspec.Struct, kw_only=True):
     """None is unset."""
 
@@ -61,6 +77,9 @@ class Draft(msgspec.Struct, kw_only=True):
     cache_salt: str = ""
     seconds_left: float | None = None
     truncate: bool = False
+    tenant: Tenant = msgspec.field(default_factory=caller)
+    priority: int = 0
+    resume: Resume | None = None
 
     temperature: float | None = None
     top_p: float | None = None
