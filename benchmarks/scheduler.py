@@ -17,7 +17,7 @@ import numpy as np
 import uvloop
 
 from radixmesh.arrays import pack, unpack
-from radixmesh.links import PROTOCOL, dial, listen
+from radixmesh.links import PROTOCOL, Inbox, dial, listen
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
 from radixmesh.mesh.v1.common_pb2 import Capacity, Hello, ModelInfo, Sampling
@@ -149,15 +149,17 @@ def run_scheduler(settings: Settings) -> None:
 async def measure_link(address: str, batch: list[pb.Sequence]) -> str:
     async with dial(address) as channel:
         call = scheduler_pb2_grpc.SchedulerStub(channel).Link(wait_for_ready=True)
-        frames = aiter(call)
+        frames = Inbox[pb.Updates]("scheduler", call, 60)
         await call.write(pb.Orders(hello=Hello(protocol=PROTOCOL)))
-        await anext(frames)
+        await frames.greeting()
         await call.write(pb.Orders(submits=batch))
         left = len(batch)
         while left:
             left -= sum(len(progress.ended) for progress in (await anext(frames)).progress)
         await call.write(pb.Orders(commands=[pb.Command(kind=pb.COMMAND_KIND_STATS)]))
-        stats = (await anext(frames)).replies[0].stats
+        while not (replies := (await anext(frames)).replies):
+            pass
+        stats = replies[0].stats
     return (
         f"device idle {stats.device_idle_seconds / stats.device_busy_seconds:.1%} of busy time; "
         f"core {stats.scheduler_seconds / stats.steps * 1e3:.3f} ms a step"

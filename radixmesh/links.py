@@ -30,6 +30,8 @@ TRIAL_TOKENS = 4
 could be fed without harm, and crash each worker as it advances."""
 
 _PARTING_SECONDS = 1.0
+_LINGER_SECONDS = 0.02
+"""A peer that sees a link fail drops the frames that it has not read yet."""
 
 _MERGED_FRAME_BYTES = 1 << 20
 
@@ -128,7 +130,7 @@ class Outbox(Generic[Frame]):
             self._emptied.set()
 
     async def beat(self, empty: Callable[[], Frame]) -> None:
-        """Show that this loop turns, until cancelled."""
+        """Show the end that dialled that this loop turns, until cancelled."""
         while True:
             await asyncio.sleep(BEAT_SECONDS)
             if not self._frames:
@@ -140,6 +142,7 @@ class Outbox(Generic[Frame]):
         self._filled.set()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._emptied.wait(), _PARTING_SECONDS)
+            await asyncio.sleep(_LINGER_SECONDS)
 
     def _take(self) -> Frame:
         frame = self._frames.popleft()
@@ -150,9 +153,10 @@ class Outbox(Generic[Frame]):
 
 
 class Inbox(Generic[Frame]):
-    """The frames from a dialled peer. Run `watch` beside all that reads or writes on the link."""
+    """The frames from a dialled peer. Once the greeting is written, read them within `guard`."""
 
     def __init__(self, peer: str, frames: AsyncIterable[Frame], freeze_seconds: float) -> None:
+        self.greeted = False
         self._peer = peer
         self._frames = aiter(frames)
         self._freeze_seconds = freeze_seconds
@@ -172,21 +176,23 @@ class Inbox(Generic[Frame]):
             if frame.HasField("hello"):
                 hello: Hello = frame.hello  # type: ignore[attr-defined]
                 check_hello(hello)
+                self.greeted = True
                 return hello
         return None
 
-    async def watch(self) -> None:
-        """Raise SilenceError once the peer's heartbeats stop.
+    async def guard(self, job: Awaitable[None]) -> None:
+        """Run `job`, but raise SilenceError once the peer's heartbeats stop."""
+        await until_first_ends(job, self._watch())
 
-        Beats are counted, not seconds, so a process that was itself stopped blames nobody.
-        """
+    async def _watch(self) -> None:
+        # Beats are counted, not seconds, so a process that was itself stopped blames nobody.
         while (self._missed - 1) * BEAT_SECONDS < self._freeze_seconds:
             self._missed += 1
             await asyncio.sleep(BEAT_SECONDS)
         raise SilenceError(f"the {self._peer} was silent for {self._freeze_seconds:g} s")
 
 
-async def until_first_ends(*jobs: Awaitable[None]) -> None:
+async def until_first_ends(*jobs: Awaitable[object]) -> None:
     """Run a link's reader and writer; when one ends, cancel the rest and pass on its error."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

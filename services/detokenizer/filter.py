@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
-from radixmesh.mesh.v1.scheduler_pb2 import Orders, Progress, Updates
+from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_INTERRUPTED, Ended, Orders, Progress, Updates
 from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.detokenizer.sequence import Sequence
 
@@ -13,6 +13,13 @@ MAX_HELD_TOKENS = 64
 """A sequence that holds this many gets its chunk even while the link is in debt."""
 _URGENT_COST = 2
 """In chunks: with a first or last one, the gateway also opens or closes a call."""
+
+
+class SequenceError(Exception):
+    """The filter failed on one sequence. It cannot go on, but a new one can serve the others."""
+
+    def __init__(self, sequence_id: int) -> None:
+        self.id = sequence_id
 
 
 class Filter:
@@ -40,7 +47,10 @@ class Filter:
     def forward(self, orders: TextOrders) -> Orders:
         onward = Orders(cancels=orders.cancels, commands=orders.commands)
         for submit in orders.submits:
-            sequence = Sequence(submit, self._pieces, self._hidden_size)
+            try:
+                sequence = Sequence(submit, self._pieces, self._hidden_size)
+            except Exception as error:
+                raise SequenceError(submit.sequence.id) from error
             self._live[sequence.id] = sequence
             if sequence.has_stops:
                 self._with_stops[sequence.id] = sequence
@@ -53,12 +63,16 @@ class Filter:
         """What to tell the gateway, and the sequences that met a stop string."""
         out = TextUpdates(replies=updates.replies)
         urgent: dict[int, Sequence] = {}
+        interruptions: list[Ended] = []
         for progress in updates.progress:
-            self._apply(progress, urgent)
+            self._apply(progress, urgent, interruptions)
         stopped: list[int] = []
         for sequence in self._with_stops.values():
             if sequence.token_ids and not sequence.ended:
-                sequence.read()
+                try:
+                    sequence.read()
+                except Exception as error:
+                    raise SequenceError(sequence.id) from error
                 if sequence.ended:
                     urgent[sequence.id] = sequence
                     stopped.append(sequence.id)
@@ -67,6 +81,10 @@ class Filter:
             self._write(sequence, out, now, _URGENT_COST)
             if sequence.ended:
                 self._forget(sequence.id)
+        # Each in a chunk of its own: the text has not ended, so what is held back must stay so.
+        for ended in interruptions:
+            out.chunks.add(id=ended.id, ended=ended)
+            self._forget(ended.id)
         self.release(out, now)
         return out, stopped
 
@@ -90,14 +108,19 @@ class Filter:
         ]
 
     def _write(self, sequence: Sequence, out: TextUpdates, now: float, cost: int = 1) -> None:
-        sequence.write_chunk(out)
+        try:
+            sequence.write_chunk(out)
+        except Exception as error:
+            raise SequenceError(sequence.id) from error
         if sequence.readouts:
             self._wrote_readouts = True
         self._waiting.pop(sequence.id, None)
         spent_until = self._spent_until + cost * sequence.chunk_seconds
         self._spent_until = min(spent_until, now + BURST_SECONDS)
 
-    def _apply(self, progress: Progress, urgent: dict[int, Sequence]) -> None:
+    def _apply(
+        self, progress: Progress, urgent: dict[int, Sequence], interruptions: list[Ended]
+    ) -> None:
         live, waiting = self._live, self._waiting
         for started in progress.started:
             if sequence := live.get(started.id):
@@ -120,7 +143,12 @@ class Filter:
                     sequence.logprobs.append(logprobs)
         for ended in progress.ended:
             if sequence := live.get(ended.id):
-                sequence.ended = ended
+                if ended.reason != END_REASON_INTERRUPTED:
+                    sequence.ended = ended
+                else:
+                    interruptions.append(ended)
+                    if not sequence.token_ids:
+                        continue
                 urgent[sequence.id] = sequence
 
     def _forget(self, sequence_id: int) -> None:

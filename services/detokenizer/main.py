@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 import grpc
 
 from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello, ModelInfo
-from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
+from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
     DetokenizerServicer,
     add_DetokenizerServicer_to_server,
 )
-from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
+from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_CRASHED, Ended, Orders, Updates
 from radixmesh.mesh.v1.scheduler_pb2_grpc import SchedulerStub
-from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter
+from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter, SequenceError
 from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
@@ -28,14 +28,22 @@ log = logging.getLogger(__name__)
 class Relay:
     """Moves one link's frames through its filter."""
 
-    def __init__(self, pieces: Pieces, model: ModelInfo) -> None:
+    def __init__(
+        self, pieces: Pieces, model: ModelInfo, to_gateway: links.Outbox[TextUpdates]
+    ) -> None:
         self._filter = Filter(pieces.covering(model.vocab_size), model.hidden_size)
-        self.to_gateway = links.Outbox[TextUpdates]()
+        self.to_gateway = to_gateway
         self.to_scheduler = links.Outbox[Orders]()
         self._holding = asyncio.Event()
 
     async def pass_orders(self, frames: AsyncIterator[TextOrders]) -> None:
         async for orders in frames:
+            if any(submit.sequence.continued for submit in orders.submits):
+                # Replaying many long outputs in one go would look like a freeze.
+                for submit in orders.submits:
+                    self.to_scheduler.put(self._filter.forward(TextOrders(submits=[submit])))
+                    await asyncio.sleep(0)
+                del orders.submits[:]
             self.to_scheduler.put(self._filter.forward(orders))
 
     async def pass_updates(self, frames: AsyncIterator[Updates]) -> None:
@@ -61,7 +69,8 @@ class Relay:
 
 
 class Detokenizer(DetokenizerServicer):
-    def __init__(self, pieces: Pieces, scheduler: grpc.aio.Channel) -> None:
+    def __init__(self, pieces: Pieces, scheduler: grpc.aio.Channel, freeze_seconds: float) -> None:
+        self._freeze_seconds = freeze_seconds
         self._pieces = pieces
         self._scheduler = SchedulerStub(scheduler)
 
@@ -70,30 +79,60 @@ class Detokenizer(DetokenizerServicer):
         frames: AsyncIterator[TextOrders],
         context: grpc.aio.ServicerContext[TextOrders, TextUpdates],
     ) -> None:
-        call = self._scheduler.Link(wait_for_ready=True)
+        outbox = links.Outbox[TextUpdates]()
         try:
             links.check_hello((await anext(frames, TextOrders())).hello)
-            await call.write(Orders(hello=Hello(protocol=links.PROTOCOL)))
-            updates = aiter(call)
-            if (greeting := await anext(updates, None)) is not None:
-                links.check_hello(greeting.hello)
-                relay = Relay(self._pieces, greeting.hello.model)
-                await context.write(TextUpdates(hello=greeting.hello))
-                await links.until_first_ends(
-                    relay.pass_orders(frames),
-                    relay.pass_updates(updates),
-                    relay.release_held(),
-                    relay.to_scheduler.pump(call.write),
-                    relay.to_gateway.pump(context.write),
-                )
+            await links.until_first_ends(
+                self._link_onward(frames, outbox),
+                outbox.pump(context.write),
+                outbox.beat(TextUpdates),
+            )
         except links.LinkError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except links.SilenceError as error:
+            log.error("ending a link: %s", error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except links.BROKEN as error:
             log.debug("a link broke: %s", error)
             if isinstance(error, grpc.aio.AioRpcError):
                 await context.abort(error.code(), f"scheduler: {error.details()}")
+
+    async def _link_onward(
+        self, frames: AsyncIterator[TextOrders], outbox: links.Outbox[TextUpdates]
+    ) -> None:
+        call = self._scheduler.Link(wait_for_ready=True)
+        inbox = links.Inbox[Updates]("scheduler", call, self._freeze_seconds)
+        try:
+            await call.write(Orders(hello=Hello(protocol=links.PROTOCOL)))
+            await inbox.guard(self._relay(frames, outbox, inbox, call.write))
+        except SequenceError as error:
+            log.exception("ending a link after a fault in one sequence")
+            message = "the detokenizer failed on this request"
+            ended = Ended(id=error.id, reason=END_REASON_CRASHED, message=message)
+            outbox.put(TextUpdates(chunks=[TextChunk(id=error.id, ended=ended)]))
+            await outbox.drain()
+        except links.BROKEN:
+            await outbox.drain()
+            raise
         finally:
             call.cancel()
+
+    async def _relay(
+        self,
+        frames: AsyncIterator[TextOrders],
+        outbox: links.Outbox[TextUpdates],
+        inbox: links.Inbox[Updates],
+        write: Callable[[Orders], Awaitable[None]],
+    ) -> None:
+        if (hello := await inbox.greeting()) is not None:
+            relay = Relay(self._pieces, hello.model, outbox)
+            outbox.put(TextUpdates(hello=hello))
+            await links.until_first_ends(
+                relay.pass_orders(frames),
+                relay.pass_updates(inbox),
+                relay.release_held(),
+                relay.to_scheduler.pump(write),
+            )
 
 
 async def serve(settings: Settings) -> None:
@@ -101,6 +140,7 @@ async def serve(settings: Settings) -> None:
         pieces = load_pieces(settings)
     freeze_heap()
     async with links.dial(settings.scheduler_address) as scheduler:
-        register = partial(add_DetokenizerServicer_to_server, Detokenizer(pieces, scheduler))
+        detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout)
+        register = partial(add_DetokenizerServicer_to_server, detokenizer)
         async with links.listen(settings.detokenizer_address, register):
             await asyncio.Future()

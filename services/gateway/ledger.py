@@ -127,7 +127,8 @@ class Ledger:
         self._sent[generation.id] = generation
         if generation.request.deadline is not None:
             sequence.seconds_left = max(generation.request.deadline - time.monotonic(), 0)
-        self._frame(generation.held_bytes).submits.append(generation.order)
+        size = generation.held_bytes + 4 * len(generation.token_ids)
+        self._frame(size).submits.append(generation.order)
 
     def _recall(self, generation: Generation) -> None:
         if self._sent.pop(generation.id, None) and self._frame:

@@ -78,14 +78,18 @@ class Replica:
 
     async def _link(self) -> None:
         call = self._stub.Link(wait_for_ready=True)
+        inbox = links.Inbox[TextUpdates]("detokenizer", call, self._settings.freeze_timeout)
+
+        async def follow() -> None:
+            if (hello := await inbox.greeting()) is not None:
+                outbox = self._connect(ServedModel(hello, self._settings))
+                await links.until_first_ends(
+                    self._read(inbox), outbox.pump(call.write, _GAP_SECONDS)
+                )
+
         try:
             await call.write(TextOrders(hello=Hello(protocol=links.PROTOCOL)))
-            frames = aiter(call)
-            if (greeting := await anext(frames, None)) is None:
-                return
-            links.check_hello(greeting.hello)
-            outbox = self._connect(ServedModel(greeting.hello, self._settings))
-            await links.until_first_ends(self._read(frames), outbox.pump(call.write, _GAP_SECONDS))
+            await inbox.guard(follow())
         finally:
             call.cancel()
             if self.ready:

@@ -14,6 +14,9 @@ from radixmesh.services.scheduler.radix_tree import TOKEN_BYTES
 STEP_PAYLOAD_BYTES = 16 << 20
 """About the most that a step's fed tokens bring to the links, as embeddings and readouts."""
 
+STEP_LOGPROBS = 16_384
+"""About the most prompt logprobs of a step, with alternatives: the detokenizer handles each."""
+
 _FLOAT_BYTES = 4
 
 
@@ -56,7 +59,8 @@ class Extras:
         if order.HasField("prompt_logprobs_start"):
             wanted.prompt_logprobs_start = order.prompt_logprobs_start
             sampling = order.sampling
-            payload += _FLOAT_BYTES * (4 + 2 * sampling.top_logprobs + len(sampling.chosen_ids))
+            logprobs = 1 + sampling.top_logprobs + len(sampling.chosen_ids)
+            payload += logprobs * STEP_PAYLOAD_BYTES // STEP_LOGPROBS
         self.token_cost = max(-(-payload * capacity.max_feed_tokens // STEP_PAYLOAD_BYTES), 1)
         """What each of its fed tokens takes from a step's budget."""
 

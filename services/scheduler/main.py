@@ -1,19 +1,19 @@
-"""The scheduler's links and clock, around the core."""
+"""The scheduler's links: one to the worker for each epoch, and its clients'."""
 
 import asyncio
 import logging
-import math
-import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
 
 from radixmesh.errors import StartupError
 from radixmesh.links import (
+    BROKEN,
     PROTOCOL,
+    Inbox,
     LinkError,
     Outbox,
+    SilenceError,
     check_hello,
     dial,
     listen,
@@ -22,96 +22,18 @@ from radixmesh.links import (
 from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
-from radixmesh.mesh.v1.worker_pb2 import Plans, Results
-from radixmesh.services.scheduler.core import Scheduler
-from radixmesh.services.scheduler.sequence import Client, ProtocolError
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
+from radixmesh.services.scheduler.epoch import Epoch
+from radixmesh.services.scheduler.faults import Lessons
+from radixmesh.services.scheduler.sequence import ProtocolError
 from radixmesh.services.scheduler.waiting import CACHE_AWARE_POLICIES
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
 
 log = logging.getLogger(__name__)
 
+_REFUSED = grpc.StatusCode.FAILED_PRECONDITION
 _REDIAL_SECONDS = 0.1
-# The event loop rounds a shorter wait down to none, which would spin.
-_TIMER_SECONDS = 0.001
-# Steps go on while a larger frame is taken in.
-_SUBMITS_AT_ONCE = 128
-
-
-class Epoch:
-    """One link to the worker, with the core and the clients that live as long as it does."""
-
-    def __init__(self, settings: Settings, hello: Hello) -> None:
-        self.hello = hello
-        self.over = asyncio.Event()
-        self.plans: Outbox[Plans] = Outbox()
-        self._core = Scheduler(settings, hello.model, hello.capacity)
-        self._clients: dict[Client, Outbox[Updates]] = {}
-        self._wake = asyncio.Event()
-
-    async def follow_worker(self, frames: AsyncIterator[Results]) -> None:
-        async for frame in frames:
-            with self._working():
-                for result in frame.results:
-                    self._core.apply(result)
-            self._wake.set()
-
-    async def follow_client(self, frames: AsyncIterator[Orders], outbox: Outbox[Updates]) -> None:
-        core, client = self._core, Client()
-        self._clients[client] = outbox
-        try:
-            async for frame in frames:
-                arrived = time.monotonic()
-                for begin in range(0, len(frame.submits), _SUBMITS_AT_ONCE):
-                    if begin:
-                        self._wake.set()
-                        await asyncio.sleep(0)
-                    with self._working():
-                        for order in frame.submits[begin : begin + _SUBMITS_AT_ONCE]:
-                            core.submit(client, order, arrived)
-                for sequence_id in frame.cancels:
-                    core.cancel(client, sequence_id)
-                if frame.commands:
-                    outbox.put(Updates(replies=[core.execute(one) for one in frame.commands]))
-                self._wake.set()
-        finally:
-            del self._clients[client]
-            core.disconnect(client)
-            self._wake.set()
-
-    async def drive(self) -> None:
-        """Plan and report after every event. Events that come together share one turn."""
-        loop = asyncio.get_running_loop()
-        timer = None
-        while True:
-            await self._wake.wait()
-            self._wake.clear()
-            with self._working() as now:
-                planned = self._take_turn(now)
-            if planned and self._core.may_plan(now):
-                # Let this plan leave before the next is built.
-                self._wake.set()
-                await asyncio.sleep(0)
-            if timer:
-                timer.cancel()
-            if (delay := self._core.wake_time(now) - now) < math.inf:
-                timer = loop.call_later(max(delay, _TIMER_SECONDS), self._wake.set)
-
-    def _take_turn(self, now: float) -> bool:
-        self._core.expire(now)
-        if (plan := self._core.plan(now)) is not None:
-            self.plans.put(Plans(plans=[plan]))
-        for client, outbox in self._clients.items():
-            if (progress := client.take_progress()) is not None:
-                outbox.put(Updates(progress=[progress]))
-        self._core.check_for_leaks()
-        return plan is not None
-
-    @contextmanager
-    def _working(self) -> Iterator[float]:
-        began = time.monotonic()
-        yield began
-        self._core.totals.scheduler_seconds += time.monotonic() - began
 
 
 class Service(scheduler_pb2_grpc.SchedulerServicer):
@@ -119,25 +41,29 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         self._settings = settings
         self._epoch: Epoch | None = None
         self._ready = asyncio.Event()
+        self._lessons = Lessons()
 
     async def Link(  # type: ignore[override]
         self, frames: AsyncIterator[Orders], context: grpc.aio.ServicerContext[Orders, Updates]
     ) -> None:
-        frames = aiter(frames)
-        try:
-            check_hello((await anext(frames, Orders())).hello)
+        frames, outbox = aiter(frames), Outbox[Updates]()
+
+        async def serve_one_epoch() -> None:
             while (epoch := self._epoch) is None:
                 await self._ready.wait()
-            await context.write(Updates(hello=epoch.hello))
-            outbox: Outbox[Updates] = Outbox()
+            outbox.put(Updates(hello=epoch.hello))
+            await epoch.serve_client(frames, outbox)
+            await outbox.drain()
+
+        try:
+            check_hello((await anext(frames, Orders())).hello)
             await until_first_ends(
-                epoch.follow_client(frames, outbox), outbox.pump(context.write), _wait(epoch.over)
+                serve_one_epoch(), outbox.pump(context.write), outbox.beat(Updates)
             )
         except (LinkError, ProtocolError) as error:
             log.warning("closing a link: %s", error)
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        if epoch.over.is_set():
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the scheduler lost its worker")
+            await context.abort(_REFUSED, str(error))
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "the scheduler lost its worker")
 
     async def keep_worker(self) -> None:
         """Run one epoch after another. Clients bring their sequences to the next."""
@@ -146,9 +72,11 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
                 # A channel of its own, so that an epoch's call cannot outlive it.
                 async with dial(self._settings.worker_address) as channel:
                     await self._run_epoch(channel)
-                log.warning("the worker closed the link")
+                log.warning("the link to the worker has ended")
             except grpc.aio.AioRpcError as error:
                 log.warning("lost the worker: %s", error.details())
+            except SilenceError as error:
+                log.error("lost the worker: %s", error)
             except asyncio.InvalidStateError:
                 log.warning("lost the worker during a write")
             except LinkError as error:
@@ -159,32 +87,40 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
 
     async def _run_epoch(self, channel: grpc.aio.Channel) -> None:
         call = worker_pb2_grpc.WorkerStub(channel).Link(wait_for_ready=True)
-        frames = aiter(call)
+        inbox = Inbox[Results]("worker", call, self._settings.freeze_timeout)
         try:
             await call.write(Plans(hello=Hello(protocol=PROTOCOL)))
-            if (greeting := await anext(frames, None)) is None:
-                return
+            await inbox.guard(self._follow(inbox, call.write))
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+            if error.code() == _REFUSED and not inbox.greeted:
                 raise LinkError(f"the worker refused the link: {error.details()}") from error
             raise
-        check_hello(greeting.hello)
-        epoch = self._epoch = Epoch(self._settings, greeting.hello)
+
+    async def _follow(
+        self, inbox: Inbox[Results], write: Callable[[Plans], Awaitable[None]]
+    ) -> None:
+        if (hello := await inbox.greeting()) is None:
+            return
+        self._lessons.meet_worker(hello.follows_crash)
+        epoch = self._epoch = Epoch(self._settings, hello, self._lessons)
         self._ready.set()
-        capacity = epoch.hello.capacity
+        capacity = hello.capacity
         log.info("ready with %d pages of %d tokens", capacity.num_pages, capacity.page_size)
         try:
             await until_first_ends(
-                epoch.follow_worker(frames), epoch.plans.pump(call.write), epoch.drive()
+                epoch.follow_worker(inbox), epoch.plans.pump(write), epoch.drive()
             )
+        except Exception as error:
+            refused = isinstance(error, grpc.aio.AioRpcError) and error.code() == _REFUSED
+            if refused or not isinstance(error, BROKEN):
+                epoch.fault = Fault(message=str(error))
+            raise
         finally:
+            if epoch.fault:
+                log.error("a step failed: %s", epoch.fault.message)
             self._epoch = None
             self._ready.clear()
-            epoch.over.set()
-
-
-async def _wait(event: asyncio.Event) -> None:
-    await event.wait()
+            epoch.close()
 
 
 def check_settings(settings: Settings) -> None:

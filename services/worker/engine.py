@@ -48,6 +48,7 @@ class _Flight:
     """A launched step."""
 
     number: int
+    tokens: int
     deliveries: list[Delivery]
     began: _Mark
     ended: _Mark
@@ -66,6 +67,10 @@ class Engine:
     def in_flight(self) -> int:
         return len(self._flights)
 
+    def oldest(self) -> tuple[object, int] | None:
+        """What marks the step that the device is on, and its count of tokens."""
+        return (self._flights[0].began, self._flights[0].tokens) if self._flights else None
+
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""
         self._flights.clear()
@@ -77,7 +82,8 @@ class Engine:
         for admission in step.admissions:
             self._runner.admit(admission)
         deliveries = self._runner.run(step)
-        self._flights.append(_Flight(plan.step, deliveries, began, _Mark(self._stream)))
+        ended = _Mark(self._stream)
+        self._flights.append(_Flight(plan.step, len(step.tokens), deliveries, began, ended))
 
     def collect(self) -> list[Result]:
         """The results of the steps that have ended. Never waits."""

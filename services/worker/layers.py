@@ -1,10 +1,24 @@
 """The parts that models are made of, and the operations that a backend provides on them."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+Layer = TypeVar("Layer")
+
+layers_begun = 0
+"""By this process, which shows that a slow step is not stuck."""
+
+
+def each(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """How a model's `forward` goes through its layers."""
+    global layers_begun
+    for layer in layers:
+        layers_begun += 1
+        yield layer
 
 
 @dataclass

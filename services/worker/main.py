@@ -1,19 +1,25 @@
 """The worker service: one engine, driven by one scheduler at a time."""
 
 import asyncio
+import faulthandler
+import gc
 import logging
+import os
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
+import torch
 
 from radixmesh.links import PROTOCOL, LinkError, Outbox, check_hello, listen, until_first_ends
 from radixmesh.mesh.v1.common_pb2 import Hello
-from radixmesh.mesh.v1.worker_pb2 import Plan, Plans, Results
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Results
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from radixmesh.services.worker import layers
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.watch import StuckError, watch_device, watch_thread
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
 
@@ -25,13 +31,37 @@ _GAP_SECONDS = 0.001
 _AWAKE_SECONDS = 1.0
 """A GPU's worker polls for this long after a step: a core that has slept starts 1 ms later."""
 
+_STANDARD_ERROR = 2
+
+FOLLOWS_CRASH = "RADIXMESH_FOLLOWS_CRASH"
+"""A supervisor sets this variable if the last worker crashed, and was not killed."""
+
 
 class Worker(WorkerServicer):
     def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
         self._engine, self._thread = engine, thread
         self._superseded = asyncio.Event()
         self._epoch = asyncio.Lock()
-        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._follows_crash = bool(os.environ.get(FOLLOWS_CRASH))
+        self._outbox: Outbox[Results] | None = None
+        self._step: Future[None] | None = None
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, freeze_seconds: float) -> None:
+        """Until a step fails or is stuck. The device's state is then unknown, so this raises."""
+        if self._engine.backend.asynchronous:
+            watch = watch_device(self._engine.oldest, freeze_seconds)
+        else:
+            watch = watch_thread(self._mark, freeze_seconds)
+        try:
+            await until_first_ends(self._failure, watch)
+        except Exception as error:
+            if isinstance(error, StuckError):
+                faulthandler.dump_traceback(_STANDARD_ERROR)
+            if outbox := self._outbox:
+                outbox.put(Results(faults=[Fault(message=_describe(error))]))
+                await outbox.drain()
+            raise
 
     async def Link(  # type: ignore[override]
         self, frames: AsyncIterator[Plans], context: "grpc.aio.ServicerContext[Plans, Results]"
@@ -40,44 +70,43 @@ class Worker(WorkerServicer):
             check_hello((await anext(frames, Plans())).hello)
             self._superseded.set()
             self._superseded = superseded = asyncio.Event()
-            async with self._epoch:
-                await self._serve_epoch(frames, context, superseded)
+            outbox: Outbox[Results] = Outbox()
+            await until_first_ends(
+                self._serve_epoch(frames, outbox),
+                outbox.pump(context.write, _GAP_SECONDS),
+                outbox.beat(Results),
+                superseded.wait(),
+            )
         except LinkError as error:
             log.error("ending the scheduler's link: %s", error)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
-    async def _serve_epoch(
-        self,
-        frames: AsyncIterator[Plans],
-        context: "grpc.aio.ServicerContext[Plans, Results]",
-        superseded: asyncio.Event,
-    ) -> None:
+    async def _serve_epoch(self, frames: AsyncIterator[Plans], outbox: Outbox[Results]) -> None:
         engine = self._engine
-        # In the engine's thread, so after any step that the last epoch left running there.
-        await asyncio.wrap_future(self._thread.submit(engine.reset))
-        hello = Hello(protocol=PROTOCOL, model=engine.info, capacity=engine.capacity)
-        await context.write(Results(hello=hello))
         plans: asyncio.Queue[Plan] = asyncio.Queue()
-        outbox: Outbox[Results] = Outbox()
 
         async def read() -> None:
             async for frame in frames:
                 for plan in frame.plans:
                     plans.put_nowait(plan)
 
-        async def yield_to_next() -> None:
-            await superseded.wait()
-
-        await until_first_ends(
-            read(),
-            self._drive(plans, outbox),
-            outbox.pump(context.write, _GAP_SECONDS),
-            yield_to_next(),
-        )
+        async with self._epoch:
+            # In the engine's thread, so after any step that the last epoch left running there.
+            await asyncio.wrap_future(self._thread.submit(engine.reset))
+            if self._failure.done():
+                return
+            hello = Hello(protocol=PROTOCOL, model=engine.info, capacity=engine.capacity)
+            hello.follows_crash, self._follows_crash = self._follows_crash, False
+            outbox.put(Results(hello=hello))
+            self._outbox = outbox
+            try:
+                await until_first_ends(read(), self._drive(plans, outbox))
+            finally:
+                self._outbox = None
 
     async def _drive(self, plans: asyncio.Queue[Plan], outbox: Outbox[Results]) -> None:
         """Poll the device while it works: a thread that waits for it wakes up too late."""
-        engine, awake_until = self._engine, 0.0
+        engine, awake_until, plan = self._engine, 0.0, Plan()
         try:
             while True:
                 if plans.qsize() or not (engine.in_flight or time.monotonic() < awake_until):
@@ -86,15 +115,39 @@ class Worker(WorkerServicer):
                         engine.launch(plan)
                         awake_until = time.monotonic() + _AWAKE_SECONDS
                     else:
-                        await asyncio.wrap_future(self._thread.submit(engine.launch, plan))
+                        self._step = self._thread.submit(engine.launch, plan)
+                        await asyncio.wrap_future(self._step)
                 if results := engine.collect():
                     outbox.put(Results(results=results))
                 await asyncio.sleep(0)
         except LinkError:
             raise
         except Exception as error:
-            # A device's state is unknown after a fault: only a restart helps.
-            self.failure.set_exception(error)
+            if _is_out_of_memory(error):
+                log.warning("out of memory in a step: %s", _describe(error))
+                fault = Fault(message=_describe(error), out_of_memory=True, step=plan.step)
+                outbox.put(Results(faults=[fault]))
+            elif not self._failure.done():
+                self._failure.set_exception(error)
+        # The error's traceback holds the step's tensors.
+        self._step = None
+        gc.collect()
+        # Later plans build on the one that failed. The scheduler ends the link once it has heard.
+        await asyncio.Future()
+
+    def _mark(self) -> object:
+        return (self._step, layers.layers_begun) if self._step and not self._step.done() else None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only an allocator's refusal, which leaves the device sound. A CPU's has no type."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    )
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
 
 
 async def serve(settings: Settings) -> None:
@@ -106,4 +159,4 @@ async def serve(settings: Settings) -> None:
     async with listen(
         settings.worker_address, lambda server: add_WorkerServicer_to_server(worker, server)
     ):
-        await worker.failure
+        await worker.run(settings.freeze_timeout)

@@ -153,7 +153,10 @@ class EchoScheduler:
         link = Link(self._step_seconds)
         with suppress(*links.BROKEN):
             await links.until_first_ends(
-                link.read(frames), link.run(), link.outbox.pump(context.write)
+                link.read(frames),
+                link.run(),
+                link.outbox.pump(context.write),
+                link.outbox.beat(pb.Updates),
             )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from radixmesh.arrays import pack
 from radixmesh.errors import StartupError
-from radixmesh.links import PROTOCOL, dial, listen
+from radixmesh.links import PROTOCOL, Inbox, dial, listen
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
 from radixmesh.mesh.v1.common_pb2 import Hello
@@ -56,11 +56,12 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 class Link:
     def __init__(self, channel):
         self.call = scheduler_pb2_grpc.SchedulerStub(channel).Link(wait_for_ready=True)
+        self.inbox = Inbox("scheduler", self.call, 60)
         self.records = {}
 
     async def greet(self, protocol=PROTOCOL):
         await self.call.write(pb.Orders(hello=Hello(protocol=protocol)))
-        self.hello = (await self.call.read()).hello
+        self.hello = await self.inbox.greeting()
         return self
 
     async def submit(self, *orders):
@@ -68,7 +69,7 @@ class Link:
         await self.call.write(pb.Orders(submits=orders))
 
     async def read(self):
-        frame = await self.call.read()
+        frame = await anext(self.inbox)
         for progress in frame.progress:
             hear(self.records, progress)
         return frame
@@ -101,7 +102,11 @@ def settings(monkeypatch):
     # The test process must keep its own collector settings.
     monkeypatch.setattr(main, "freeze_heap", lambda: None)
     with tempfile.TemporaryDirectory() as folder:
-        yield Settings(scheduler_address=f"unix:{folder}/s", worker_address=f"unix:{folder}/w")
+        yield Settings(
+            freeze_timeout=60,
+            scheduler_address=f"unix:{folder}/s",
+            worker_address=f"unix:{folder}/w",
+        )
 
 
 @asynccontextmanager
@@ -191,7 +196,8 @@ def test_a_sequence_continues_on_a_new_worker(settings):
             async with (worker := WorkerService()).listen(settings):
                 await greeting
                 await first.submit(whole)
-                await first.read()
+                while not first.records[1].tokens:
+                    await first.read()
                 worker.running.clear()
             assert (await first.error()).code() == grpc.StatusCode.UNAVAILABLE
             heard = first.records[1].tokens

@@ -39,7 +39,14 @@ async def worker(folder):
 async def greet(stub, protocol=PROTOCOL):
     call = stub.Link(wait_for_ready=True)
     await call.write(Plans(hello=Hello(protocol=protocol)))
-    return call, (await call.read()).hello
+    while not (frame := await call.read()).HasField("hello"):
+        pass
+    return call, frame.hello
+
+
+async def read_to_end(call):
+    while await call.read() is not grpc.aio.EOF:
+        pass
 
 
 async def generate(call, hello):
@@ -59,8 +66,7 @@ def test_a_new_link_ends_the_old_one_and_gives_the_same_tokens(folder):
             tokens = await generate(old, hello)
             await old.write(Plans(plans=[Plan(step=6, spans=pack([0, ADVANCE, 1, 1]))] * 20))
             assert await generate(*await greet(stub)) == tokens
-            while await old.read() is not grpc.aio.EOF:
-                pass
+            await read_to_end(old)
 
     asyncio.run(scenario())
 
@@ -81,7 +87,7 @@ def test_a_bad_greeting_or_plan_ends_only_its_link(folder):
                 call, _ = await greet(stub)
                 await call.write(Plans(plans=[plan]))
                 with pytest.raises(grpc.aio.AioRpcError, match=cause):
-                    await call.read()
+                    await read_to_end(call)
             assert await generate(*await greet(stub)) == tokens
 
     asyncio.run(scenario())

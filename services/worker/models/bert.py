@@ -10,6 +10,7 @@ from torch.nn import functional
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.backends.encoder import Prompts
 from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.layers import each
 from radixmesh.services.worker.weights import Weights
 
 Layer = Callable[[Tensor], Tensor]
@@ -76,7 +77,7 @@ class Encoder:
         one_type = self.roberta or len(self.segments) == 1
         segments = self.segments[0] if one_type else self.segments[prompts.segments]
         x = self.norm(self.words[prompts.tokens] + segments + self.positions[prompts.positions])
-        for block in self.blocks:
+        for block in each(self.blocks):
             x = block.attention_norm(x + block.output(prompts.attend(block.qkv(x), self.num_heads)))
             x = block.mlp_norm(x + block.down(functional.gelu(block.up(x))))
         return x

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
-from radixmesh.services.worker.layers import Attention, Linear, Norm, Ops, Residual
+from radixmesh.services.worker.layers import Attention, Linear, Norm, Ops, Residual, each
 from radixmesh.services.worker.weights import Weights
 
 
@@ -72,7 +72,7 @@ class Decoder:
 
     def forward(self, ops: Ops) -> Tensor:
         stream = ops.embed(self.embedding)
-        for block in self.blocks:
+        for block in each(self.blocks):
             mixed = ops.attend(
                 ops.project(stream, block.attention_norm, block.qkv), block.attention
             )

@@ -1,0 +1,156 @@
+"""One epoch's frames and timers, around the core."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+from radixmesh.links import (
+    Outbox,
+    until_first_ends,
+)
+from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
+from radixmesh.services.scheduler.core import Scheduler
+from radixmesh.services.scheduler.faults import Lessons
+from radixmesh.services.scheduler.sequence import Client, ProtocolError
+from radixmesh.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The event loop rounds a shorter wait down to none, which would spin.
+_TIMER_SECONDS = 0.001
+# Steps go on while a larger frame is taken in.
+_SUBMITS_AT_ONCE = 128
+# And while the tree is read.
+_SLICE_SECONDS = 0.0002
+
+
+class Epoch:
+    """One link to the worker, with the core and the clients that live as long as it does."""
+
+    def __init__(self, settings: Settings, hello: Hello, lessons: Lessons) -> None:
+        self.hello = hello
+        self.fault: Fault | None = None
+        self.plans: Outbox[Plans] = Outbox()
+        self._core = Scheduler(settings, hello.model, hello.capacity, lessons)
+        self._clients: dict[Client, Outbox[Updates]] = {}
+        self._wake = asyncio.Event()
+        self._over = asyncio.Event()
+
+    async def follow_worker(self, frames: AsyncIterator[Results]) -> None:
+        async for frame in frames:
+            with self._working():
+                for result in frame.results:
+                    self._core.apply(result)
+            if frame.faults:
+                self.fault = frame.faults[0]
+                return
+            if frame.results:
+                self._wake.set()
+
+    async def serve_client(self, frames: AsyncIterator[Orders], outbox: Outbox[Updates]) -> None:
+        client = Client()
+        self._clients[client] = outbox
+        listings: asyncio.Queue[int] = asyncio.Queue()
+        try:
+            await until_first_ends(
+                self._follow_client(client, frames, listings),
+                self._list_prefixes(listings, outbox),
+                self._over.wait(),
+            )
+        finally:
+            del self._clients[client]
+            if not self._over.is_set():
+                self._core.disconnect(client)
+                self._wake.set()
+
+    def close(self) -> None:
+        self._over.set()
+        self._core.interrupt(self.fault, time.monotonic())
+        self._report()
+
+    async def _follow_client(
+        self, client: Client, frames: AsyncIterator[Orders], listings: asyncio.Queue[int]
+    ) -> None:
+        core = self._core
+        async for frame in frames:
+            arrived = time.monotonic()
+            for begin in range(0, len(frame.submits), _SUBMITS_AT_ONCE):
+                if begin:
+                    self._wake.set()
+                    await asyncio.sleep(0)
+                with self._working():
+                    for order in frame.submits[begin : begin + _SUBMITS_AT_ONCE]:
+                        self._submit(client, order, arrived)
+            for sequence_id in frame.cancels:
+                core.cancel(client, sequence_id)
+            for command in frame.commands:
+                if command.kind == pb.COMMAND_KIND_PREFIXES:
+                    listings.put_nowait(command.id)
+                else:
+                    self._clients[client].put(Updates(replies=[core.execute(command)]))
+            self._wake.set()
+
+    def _submit(self, client: Client, order: pb.Sequence, now: float) -> None:
+        try:
+            self._core.submit(client, order, now)
+        except ProtocolError:
+            raise
+        except Exception:
+            # Were its link to end, the gateway would send it again for ever.
+            log.exception("failed to take a sequence")
+            message = "the scheduler failed on this request"
+            client.progress.ended.add(id=order.id, reason=pb.END_REASON_CRASHED, message=message)
+
+    async def _list_prefixes(self, listings: asyncio.Queue[int], outbox: Outbox[Updates]) -> None:
+        while True:
+            reply = pb.Reply(id=await listings.get())
+            slice_ends = time.monotonic() + _SLICE_SECONDS
+            for _ in self._core.list_prefixes(reply.prefixes):
+                if time.monotonic() > slice_ends:
+                    await asyncio.sleep(0)
+                    slice_ends = time.monotonic() + _SLICE_SECONDS
+            reply.stats.CopyFrom(self._core.stats())
+            outbox.put(Updates(replies=[reply]))
+
+    async def drive(self) -> None:
+        """Plan and report after every event. Events that come together share one turn."""
+        loop = asyncio.get_running_loop()
+        timer = None
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            with self._working() as now:
+                planned = self._take_turn(now)
+            if planned and self._core.may_plan(now):
+                # Let this plan leave before the next is built.
+                self._wake.set()
+                await asyncio.sleep(0)
+            if timer:
+                timer.cancel()
+            if (delay := self._core.wake_time(now) - now) < math.inf:
+                timer = loop.call_later(max(delay, _TIMER_SECONDS), self._wake.set)
+
+    def _take_turn(self, now: float) -> bool:
+        self._core.expire(now)
+        if (plan := self._core.plan(now)) is not None:
+            self.plans.put(Plans(plans=[plan]))
+        self._report()
+        self._core.check_for_leaks()
+        return plan is not None
+
+    def _report(self) -> None:
+        for client, outbox in self._clients.items():
+            if (progress := client.take_progress()) is not None:
+                outbox.put(Updates(progress=[progress]))
+
+    @contextmanager
+    def _working(self) -> Iterator[float]:
+        began = time.monotonic()
+        yield began
+        self._core.totals.scheduler_seconds += time.monotonic() - began

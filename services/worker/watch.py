@@ -1,0 +1,64 @@
+"""Tells a step that is stuck from one that is slow, from outside the step."""
+
+import asyncio
+import ctypes
+import operator
+import resource
+import time
+from collections.abc import Callable
+from functools import partial
+
+from radixmesh.links import BEAT_SECONDS
+
+_MOST_TIMEOUTS = 120
+"""How many freeze timeouts one layer may take on a CPU, while it visibly computes."""
+_DEVICE_TOKEN_SECONDS = 0.0005
+_DEVICE_SLOWDOWN = 4
+"""A device shows nothing of a step's progress. Beyond the freeze timeout, it gets so long for each
+token, or so many times its longest step."""
+
+_sleep_with_lock = ctypes.PyDLL(None).usleep
+"""Takes microseconds, in which no other thread can run Python."""
+
+
+class StuckError(Exception):
+    pass
+
+
+async def watch_thread(mark: Callable[[], object], timeout: float) -> None:
+    """Raise once a step on a CPU neither passes a layer nor computes.
+
+    `mark` changes with each step and layer, and is None while there is no step.
+    """
+    last, still, quiet = None, 0.0, 0.0
+    while True:
+        await asyncio.sleep(BEAT_SECONDS)
+        still, quiet = still + BEAT_SECONDS, quiet + BEAT_SECONDS
+        if (now := mark()) is None or now != last:
+            last, still, quiet = now, 0, 0
+        elif quiet > timeout / 2 and _computes():
+            quiet = 0
+        if quiet > timeout or still > _MOST_TIMEOUTS * timeout:
+            raise StuckError(f"a step has made no progress for {still:.0f} s")
+
+
+async def watch_device(oldest: Callable[[], tuple[object, int] | None], timeout: float) -> None:
+    """Raise once a step is overdue. `oldest` gives the device's step, and its tokens."""
+    last, still, longest = None, 0.0, 0.0
+    while True:
+        await asyncio.sleep(BEAT_SECONDS)
+        still += BEAT_SECONDS
+        if (now := oldest()) is None or now != last:
+            last, still, longest = now, 0, max(longest, still)
+        elif still > timeout + max(now[1] * _DEVICE_TOKEN_SECONDS, _DEVICE_SLOWDOWN * longest):
+            raise StuckError(f"the device has not finished a step in {still:.0f} s")
+
+
+def _computes() -> bool:
+    """Whether a kernel is at work, or waits for the disk: not a loop in Python, nor a sleep."""
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    settle, wait = partial(_sleep_with_lock, 5_000), partial(_sleep_with_lock, 25_000)
+    # No bytecode runs between these calls, so the interpreter's lock cannot change hands.
+    calls = settle, time.process_time, wait, time.process_time
+    _, before, _, after = list(map(operator.methodcaller("__call__"), calls))
+    return after - before > 0.002 or resource.getrusage(resource.RUSAGE_SELF).ru_majflt > faults
