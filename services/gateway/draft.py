@@ -53,7 +53,7 @@ class Received(msgspec.Struct):
     """Of one choice, by a client that resumes."""
 
     index: int
-    token_ids: list[int]
+    token_ids: Sequence[int]
     finished: bool
 
 
@@ -80,6 +80,8 @@ class Draft(msgspec.Struct, kw_only=True):
     tenant: Tenant = msgspec.field(default_factory=caller)
     priority: int = 0
     resume: Resume | None = None
+    local_time: float = 0.0
+    """What the chat template's clock shows. Rendering sets it, unless resuming has."""
 
     temperature: float | None = None
     top_p: float | None = None

@@ -1,5 +1,6 @@
 """Checks a prompt that is not ids, and makes the call to the tokenizer for it."""
 
+import time
 from typing import Any
 
 import msgspec
@@ -50,6 +51,9 @@ def _write_chat(conversation: pb.Conversation, chat: Chat, draft: Draft) -> None
     messages = [_plain(message, name) for message in chat.messages]
     conversation.messages_json = msgspec.json.encode(messages)
     conversation.continue_final_message = chat.continue_final_message
+    if not draft.local_time:
+        draft.local_time = time.time() + time.localtime().tm_gmtoff
+    conversation.local_time = draft.local_time
 
 
 def _plain(message: Message, param: str) -> dict[str, object]:

@@ -16,6 +16,7 @@ from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.tenants import EVERYONE
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would pick the same token."""
@@ -41,6 +42,12 @@ def validate(draft: Draft, model: ServedModel) -> TextSequence:
     sequence, options = order.sequence, order.options
     sampling = sequence.sampling
     sequence.cache_key = model.cache_key(draft.cache_salt)
+    if draft.tenant is not EVERYONE:
+        sequence.tenant, sequence.weight = draft.tenant.name, draft.tenant.weight
+    if draft.priority:
+        if not -(1 << 31) <= draft.priority < 1 << 31:
+            raise draft.invalid("priority", "must fit in 32 bits")
+        sequence.priority = draft.priority
     _set_draw(sampling, draft, model)
     _set_penalties(sampling, draft, model)
     if draft.top_logprobs is not None:

@@ -5,6 +5,7 @@ import json
 from radixmesh.arrays import pack, unpack
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest, EncodeResponse
 from radixmesh.services.tokenizer.loading import load_template, load_tokenizer
+from radixmesh.services.tokenizer.renderer import CLOCK
 from radixmesh.services.tokenizer.templates import PromptError, prompt_text
 from radixmesh.settings import Settings
 
@@ -66,7 +67,7 @@ class Encoder:
         text = prompt_text(
             self.template,
             json.loads(conversation.messages_json),
-            json.loads(conversation.template_args_json or b"{}"),
+            json.loads(conversation.template_args_json or b"{}") | {CLOCK: conversation.local_time},
             conversation.continue_final_message,
             max(_CHARACTERS_PER_TOKEN * request.max_tokens, _LEAST_CHARACTER_LIMIT),
         )

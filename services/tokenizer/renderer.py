@@ -11,14 +11,17 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, ext, nodes, parser, sandbox
 
 CPU_SECONDS = 1.0
 MEMORY_BYTES = 1 << 30
+CLOCK = "strftime_now"
+"""This variable arrives as Conversation.local_time, and becomes the function of that name."""
 
 
 class GenerationTag(ext.Extension):
@@ -48,13 +51,17 @@ def _to_json(
     )
 
 
+def _clock(local_time: float | None) -> Callable[[str], str]:
+    now = datetime(1970, 1, 1) + timedelta(seconds=local_time) if local_time else datetime.now()
+    return lambda form: now.strftime(form)
+
+
 def _compile(source: str) -> Template:
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     return environment.from_string(source)
 
 
@@ -69,7 +76,7 @@ def main() -> None:
         try:
             template = template or _compile(source)
             variables, max_characters = json.loads(line)
-            text = template.render(variables)
+            text = template.render(variables | {CLOCK: _clock(variables.get(CLOCK))})
             text.encode()  # a lone surrogate is no text
             if len(text) > max_characters:
                 _raise(f"it wrote {len(text)} characters, far more than the context holds")

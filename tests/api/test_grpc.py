@@ -142,7 +142,6 @@ def test_a_chat_with_ids_only_and_a_made_up_id_and_seed(echo):
         ({}, "input is missing"),
         ({"chat": {}}, "messages"),
         ({"text": "a", "adapter": "b"}, "adapter is not supported.*'adapters'"),
-        ({"text": "a", "priority": -1}, "priority is not supported"),
         ({"text": "a", "constraint": {"json_schema": ""}}, "constraint is not supported"),
         ({"chat": {"tools": [{}]}}, "chat.tools is not supported"),
         ({"chat": {"messages": [{"role": "user", "parts": [{"media": {}}]}]}}, "media"),

@@ -49,7 +49,6 @@ def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
     [
         (COMPLETIONS, "best_of", 1, 2),
         (COMPLETIONS, "suffix", "", "end"),
-        (COMPLETIONS, "priority", 0, 1),
         (COMPLETIONS, "never_heard_of", None, 0),
         (COMPLETIONS, "return_routed_experts", False, True),
         ("/generate", "return_entropy", False, True),

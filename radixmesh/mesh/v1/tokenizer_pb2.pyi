@@ -94,21 +94,25 @@ class Conversation(_message.Message):
     MESSAGES_JSON_FIELD_NUMBER: _builtins.int
     TEMPLATE_ARGS_JSON_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    LOCAL_TIME_FIELD_NUMBER: _builtins.int
     messages_json: _builtins.bytes
     """A JSON array of messages, as the chat template sees them."""
     template_args_json: _builtins.bytes
     """A JSON object of further variables for the template, or empty."""
     continue_final_message: _builtins.bool
+    local_time: _builtins.float
+    """What the template's clock shows: seconds since 1970 in the gateway's time zone."""
     def __init__(
         self,
         *,
         messages_json: _builtins.bytes = ...,
         template_args_json: _builtins.bytes = ...,
         continue_final_message: _builtins.bool = ...,
+        local_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "messages_json", b"messages_json", "template_args_json", b"template_args_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "local_time", b"local_time", "messages_json", b"messages_json", "template_args_json", b"template_args_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

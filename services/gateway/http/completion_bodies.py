@@ -29,6 +29,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
     cache_salt: str | None = None
     extra_key: str | None = None
     rid: str | None = None
+    priority: int | None = None
     # The caller's own labels, which ask for nothing.
     user: str | None = None
     safety_identifier: str | None = None
@@ -40,6 +41,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
         draft.request_id, draft.model = self.rid or request_id, self.model
         draft.seed, draft.min_tokens = self.seed, self.min_tokens
         draft.cache_salt = salt_of(self.cache_salt, self.extra_key)
+        draft.priority = self.priority or 0
         return draft
 
 

@@ -35,6 +35,7 @@ class GenerateBody(msgspec.Struct):
     return_hidden_states: bool | list[bool | None] | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
+    priority: int | list[int | None] | None = None
 
 
 class Parsed(NamedTuple):
@@ -123,6 +124,7 @@ def _complete(draft: Draft, params: SamplingParams, own: dict[str, Any]) -> None
     else:
         draft.max_tokens = params.max_new_tokens
     draft.cache_salt = salt_of(own["cache_salt"], own["extra_key"])
+    draft.priority = own["priority"] or 0
     draft.hidden_states = draft.prompt_hidden_states = bool(own["return_hidden_states"])
     if own["return_logprob"]:
         draft.top_logprobs = own["top_logprobs_num"] or 0

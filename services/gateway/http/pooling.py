@@ -23,6 +23,7 @@ class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
     rid: str | list[str] | None = None
     truncate: bool | None = None
+    priority: int | None = None
     user: str | None = None
 
     def drafts(
@@ -38,6 +39,7 @@ class Body(msgspec.Struct, kw_only=True):
                 model=self.model,
                 request_id=rid,
                 truncate=truncate,
+                priority=self.priority or 0,
             )
             for prompt, rid in zip(prompts, ids, strict=True)
         ]

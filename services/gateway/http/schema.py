@@ -16,7 +16,7 @@ Neutral = Mapping[str, tuple[object, ...]]
 Prompts = str | list[int | str | list[int]]
 """A text or token ids, or a list of either."""
 
-_ALWAYS_NEUTRAL: Neutral = {"priority": (0,), "custom_params": ({},)}
+_ALWAYS_NEUTRAL: Neutral = {"custom_params": ({},)}
 _INSTEAD = {
     "json_schema regex ebnf structural_tag response_format format guided_json guided_regex "
     "guided_choice guided_grammar": "output cannot be constrained; ask for the form in the prompt",
@@ -26,7 +26,6 @@ _INSTEAD = {
     "session_params session_id previous_response_id conversation store background": (
         "nothing is stored; send the whole conversation, whose start the prefix cache holds"
     ),
-    "priority": "choose an order for all requests with --schedule-policy",
     "beam_width best_of": "use n, and compare the choices' logprobs",
     "custom_logit_processor custom_params": "use logit_bias, or the penalties",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",

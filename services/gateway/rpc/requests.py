@@ -46,12 +46,12 @@ _STOPPING = {"strings": "stop", "patterns": "stop_patterns", "token_ids": "stop_
 _FIELDS = pb.GenerateRequest.DESCRIPTOR.fields_by_name
 _GROUPS = {_FIELDS[name] for name in ("sampling", "stopping", "output")}
 _DRAFT_NAMES = {
-    **{_FIELDS[name]: name for name in ("request_id", "model", "n", "cache_salt")},
+    **{_FIELDS[name]: name for name in ("request_id", "model", "n", "cache_salt", "priority")},
     **{field: field.name for field in pb.Sampling.DESCRIPTOR.fields},
     **{field: field.name for field in pb.OutputOptions.DESCRIPTOR.fields},
     **{field: _STOPPING.get(field.name, field.name) for field in pb.Stopping.DESCRIPTOR.fields},
 }
-_CAPABILITIES = {"adapter": "adapters", "priority": "priority", "constraint": "constraints"}
+_CAPABILITIES = {"adapter": "adapters", "constraint": "constraints"}
 
 
 async def parse(kind: type[Parsed], data: bytes) -> Parsed:
@@ -105,6 +105,7 @@ def pooling_drafts(
             task=task,
             model=request.model,
             truncate=request.truncate,
+            priority=request.priority,
             seconds_left=seconds,
         )
         for each in request.inputs
