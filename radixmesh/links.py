@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
@@ -49,8 +49,13 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
 ]
-# With gRPC's default, a second server would silently share a busy port.
-_SERVER_OPTIONS = [*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
+_SERVER_OPTIONS = [
+    *_SIZE_OPTIONS,
+    # With gRPC's default, a second server would silently share a busy port.
+    ("grpc.so_reuseport", 0),
+    # The SDKs notice a frozen gateway by pings, which gRPC would take for abuse.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+]
 
 Frame = TypeVar("Frame", bound=Message)
 
@@ -85,10 +90,12 @@ async def listen(
     address: str,
     register: Callable[[grpc.aio.Server], None],
     max_message_bytes: int = MAX_FRAME_BYTES,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> AsyncIterator[grpc.aio.Server]:
     """Serve what `register` adds, until the block ends."""
     server = grpc.aio.server(
-        options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+        options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],
+        interceptors=interceptors,
     )
     register(server)
     try:

@@ -93,6 +93,7 @@ class Epoch:
                 if command.kind == pb.COMMAND_KIND_PREFIXES:
                     listings.put_nowait(command.id)
                 else:
+                    self._report()  # A gateway takes a reply to mean that no refusal is to come.
                     self._clients[client].put(Updates(replies=[core.execute(command)]))
             self._wake.set()
 

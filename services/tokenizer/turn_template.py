@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from radixmesh.errors import StartupError
+from radixmesh.services.tokenizer.renderer import CLOCK
 from radixmesh.services.tokenizer.templates import Messages, PromptError
 
 
@@ -76,7 +77,7 @@ class TurnTemplate:
 
     def render(self, messages: Messages, variables: dict[str, Any], max_characters: int) -> str:
         fields, style = self._fields, self._style
-        if unused := sorted(variables.keys() - {"add_generation_prompt"}):
+        if unused := sorted(variables.keys() - {"add_generation_prompt", CLOCK}):
             raise PromptError(f"the chat template has no variables, such as {unused[0]!r}")
         system_message, turns = fields["system_message"], []
         for message in messages:
