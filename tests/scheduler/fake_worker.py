@@ -33,8 +33,10 @@ def next_cell(previous, token):
     return zlib.crc32(token.to_bytes(4, "little"), previous) >> 1
 
 
-def draw(cells, seed):
-    return zlib.crc32(array("i", cells), seed) % VOCABULARY
+def draw(cells, sampling, output):
+    """A penalty makes it depend on which tokens count as output."""
+    penalized = output if sampling.frequency_penalty else []
+    return zlib.crc32(array("i", cells) + array("i", penalized), sampling.seed) % VOCABULARY
 
 
 def logprob_at(position, token):
@@ -52,7 +54,7 @@ def expected_output(order):
     """What `order` generates when it runs alone, with no pages and no cache."""
     cells, output = [0, *expected_cells(order, [])], []
     for _ in range(order.max_tokens - len(order.output) // 4):
-        output.append(draw(cells[1:], order.sampling.seed))
+        output.append(draw(cells[1:], order.sampling, unpack(order.output).tolist() + output))
         if output[-1] in order.stop_token_ids:
             break
         cells.append(next_cell(cells[-1], output[-1]))
@@ -64,6 +66,7 @@ class Slot:
         self.table = {}
         self.sampling = None
         self.extras = Extras()
+        self.output = []
         self.length = 0
         self.token = None
 
@@ -84,6 +87,7 @@ class FakeWorker:
             slot.sampling, slot.token = Sampling(), None
             slot.sampling.CopyFrom(admission.sampling)
             slot.extras.CopyFrom(admission.extras)
+            slot.output = unpack(slot.extras.tokens)[slot.extras.prompt_length :].tolist()
         for number, index, page in unpack(plan.page_writes).reshape(-1, 3).tolist():
             assert 0 <= page < self.capacity.num_pages
             self.slots[number].table[index] = page
@@ -147,7 +151,8 @@ class FakeWorker:
         slot = self.slots[number]
         pages = [slot.table[i] for i in range(-(-slot.length // self.capacity.page_size))]
         cells = self.cells[pages].ravel()[: slot.length]
-        slot.token = draw(cells.tobytes(), slot.sampling.seed)
+        slot.token = draw(cells.tobytes(), slot.sampling, slot.output)
+        slot.output.append(slot.token)
         if slot.sampling.HasField("top_logprobs"):
             result.logprobs.add(logprob=logprob_at(slot.length, slot.token))
         return slot.token

@@ -211,6 +211,9 @@ def random_order(rng, id, histories, pool_tokens):
         cache_key=rng.choice([b"a", b"a", b"a", b"b"]),
         seconds_left=rng.random() if rng.random() < 0.1 else None,
     )
+    if rng.random() < 0.3:
+        made.tenant, made.weight = rng.choice([("x", 1), ("y", 0.1), ("z", 4)])
+    made.priority = rng.choice([0, 0, 0, 1, -1])
     if rng.random() < 0.2:
         made.hidden_states_start = rng.choice([0, len(prompt) - 1, rng.randrange(len(prompt) + 9)])
     if rng.random() < 0.2:

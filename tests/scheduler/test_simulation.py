@@ -2,6 +2,7 @@
 
 import pytest
 
+from radixmesh.prefixes import scope
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.extras import Extras
 from radixmesh.services.scheduler.pages import LeakError, PagePool
@@ -51,7 +52,7 @@ def forget_what_was_read(real):
 def cache_embeddings_as_tokens(real):
     def make(extras, order, *rest):
         real(extras, order, *rest)
-        extras.cache_key = order.cache_key
+        extras.cache_key = scope(order)
 
     return make
 
@@ -61,7 +62,7 @@ def cache_embeddings_as_tokens(real):
     [
         (PagePool, "share", share_a_prompt_before_it_is_fed, AssertionError, "wrong tokens"),
         (Batch, "_retire", release_with_steps_in_flight, AssertionError, "slot in use"),
-        (PagePool, "release", forget_duplicates, LeakError, "pages"),
+        (PagePool, "release", forget_duplicates, (LeakError, AssertionError), "pages|is stuck"),
         (Extras, "reusable", reuse_what_must_be_read, AssertionError, "wrong readouts"),
         (Extras, "note", forget_what_was_read, AssertionError, "wrong readouts"),
         (Extras, "__init__", cache_embeddings_as_tokens, AssertionError, "wrong (tokens|readouts)"),

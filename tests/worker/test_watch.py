@@ -1,0 +1,71 @@
+"""Which steps count as stuck, with real threads."""
+
+import asyncio
+import hashlib
+import threading
+import time
+
+import pytest
+
+from radixmesh.services.worker import layers, watch
+
+TIMEOUT = 0.4
+
+
+@pytest.fixture(autouse=True)
+def _quick_beats(monkeypatch):
+    monkeypatch.setattr(watch, "BEAT_SECONDS", 0.02)
+
+
+def sleep(over):
+    over.wait()
+
+
+def spin(over):
+    while not over.is_set():
+        pass
+
+
+def one_long_kernel(over):
+    while not over.is_set():
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 500_000)
+
+
+def slow_layers(over):
+    for _ in layers.each(range(1000)):
+        if over.wait(TIMEOUT / 4):
+            return
+
+
+def is_stuck(watching, seconds):
+    try:
+        asyncio.run(asyncio.wait_for(watching, seconds))
+    except (watch.StuckError, TimeoutError) as error:
+        return isinstance(error, watch.StuckError)
+
+
+@pytest.mark.parametrize(
+    ("step", "stuck"), [(sleep, True), (spin, True), (one_long_kernel, False), (slow_layers, False)]
+)
+def test_a_step_on_a_cpu(step, stuck):
+    thread = threading.Thread(target=step, args=[over := threading.Event()])
+    thread.start()
+    try:
+        watching = watch.watch_thread(lambda: layers.layers_begun, TIMEOUT)
+        assert is_stuck(watching, 30 if stuck else 3 * TIMEOUT) == stuck
+    finally:
+        over.set()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("oldest", "stuck"),
+    [
+        (lambda: ("step", 1), True),
+        (lambda: ("a long prefill", 8192), False),
+        (lambda: (time.monotonic() // 0.1, 1), False),
+        (lambda: None, False),
+    ],
+)
+def test_a_step_on_a_device(oldest, stuck):
+    assert is_stuck(watch.watch_device(oldest, TIMEOUT), 30 if stuck else 2 * TIMEOUT) == stuck
