@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ from radixmesh.checkpoint import locate
 from tests.support.mesh import Mesh
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported.
