@@ -1,7 +1,7 @@
 """Generate the Python messages and stubs from the protos; with --check, only compare.
 
-public.binpb is the public API as it was last generated. `buf breaking` holds the protos to it, and
-it moves on only if they pass, so every field is safe from the commit that adds it.
+public.binpb is the public API and the stored format as they were last generated. `buf breaking`
+holds the protos to it, and it moves on only if they pass, so every field is safe from its commit.
 """
 
 import argparse
@@ -38,7 +38,8 @@ def hold_public_api(check: bool) -> None:
     buf = SCRIPTS / "buf"
     if BASELINE.exists() and subprocess.call([buf, "breaking", PROTOS, "--against", BASELINE]):
         sys.exit("this would break clients of the public API")
-    public = ["--path", str(PROTOS / "radixmesh/v1"), "--exclude-source-info"]
+    paths = [f"--path={PROTOS / 'radixmesh' / each}" for each in ("v1", "stored")]
+    public = [*paths, "--exclude-source-info"]
     image = subprocess.check_output([buf, "build", PROTOS, *public, "--output", "-"])
     if not check:
         BASELINE.write_bytes(image)

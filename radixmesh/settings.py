@@ -95,6 +95,12 @@ class Settings:
         "the SQLite file used without Redis (default: ~/.local/state/radixmesh/store.sqlite)",
         "gateway",
     )
+    session_ttl: float = _flag(
+        30 * 86400.0,
+        "seconds that an idle session, or a stored response, is kept at most",
+        "gateway",
+        rule=Rule("a number from 1 to 1e9", lambda seconds: 1 <= seconds <= 1e9),
+    )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")
     port: int = _flag(30000, "HTTP port", "gateway", rule=_PORT)

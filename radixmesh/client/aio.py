@@ -12,8 +12,9 @@ from radixmesh.client.batch import MAX_OPEN, Batch, Update
 from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
 from radixmesh.client.requests import Input, Options, Prompt, Request
 from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.client.sessions import Stub
 from radixmesh.v1 import inference_pb2 as pb
-from radixmesh.v1.inference_pb2_grpc import InferenceStub
+from radixmesh.v1.sessions_pb2 import Session
 
 
 class AsyncStream:
@@ -166,6 +167,36 @@ class AsyncClient:
         model: pb.Model = await self._call("GetModel", pb.GetModelRequest(model=name), timeout)
         return model
 
+    async def create_session(
+        self, id: str = "", *, ttl_seconds: float | None = None, timeout: float | None = None
+    ) -> Session:
+        request = requests.session_call("Create", id=id, ttl_seconds=ttl_seconds)
+        session: Session = await self._call("Create", request, timeout)
+        return session
+
+    async def get_session(self, id: str, *, timeout: float | None = None) -> Session:
+        session: Session = await self._call("Get", requests.session_call("Get", id=id), timeout)
+        return session
+
+    async def fork_session(
+        self,
+        id: str,
+        *,
+        turn: int | None = None,
+        new_id: str = "",
+        ttl_seconds: float | None = None,
+        timeout: float | None = None,
+    ) -> Session:
+        request = requests.session_call(
+            "Fork", id=id, turn=turn, new_id=new_id, ttl_seconds=ttl_seconds
+        )
+        session: Session = await self._call("Fork", request, timeout)
+        return session
+
+    async def delete_session(self, id: str, *, timeout: float | None = None) -> bool:
+        response = await self._call("Delete", requests.session_call("Delete", id=id), timeout)
+        return bool(response.existed)
+
     def _stub(self, address: str) -> Any:
         if self._closed:
             raise ValueError("the client is closed")
@@ -176,7 +207,7 @@ class AsyncClient:
                 if self._credentials
                 else grpc.aio.insecure_channel(address, options)
             )
-            self._stubs[address] = InferenceStub(self._channels[-1])
+            self._stubs[address] = Stub(self._channels[-1])
         return self._stubs[address]
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:

@@ -1,6 +1,7 @@
 """From Python's values to the API's messages. Defaults and limits are the server's alone."""
 
 import json
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict, Unpack
 
 from radixmesh.client.errors import RadixmeshError, invalid
 from radixmesh.v1 import inference_pb2 as pb
+from radixmesh.v1 import sessions_pb2
 
 
 class TextPart(TypedDict):
@@ -77,6 +79,12 @@ class Options(TypedDict, total=False):
     template_args: Mapping[str, Any] | None
     continue_final_message: bool | None
 
+    session: str | None
+    """A session's id. The prompt is then only what is new."""
+    expected_turn: int | None
+    turn_id: str | None
+    """Random by default, so that a turn is stored once, however often the client sends it."""
+
 
 FIELDS = {
     **{name: name for name in ("model", "request_id", "n", "cache_salt", "logprobs")},
@@ -94,6 +102,9 @@ FIELDS = {
     "logprob_token_ids": "logprobs.token_ids",
     "template_args": "chat.template_args_json",
     "continue_final_message": "chat.continue_final_message",
+    "session": "session.id",
+    "expected_turn": "session.expected_turn",
+    "turn_id": "session.turn_id",
 }
 """The field of GenerateRequest that each option sets."""
 
@@ -121,6 +132,8 @@ def generation(prompt: Prompt | Request, options: Options) -> pb.GenerateRequest
         with _blaming(name):
             fields: dict[str, Any] = {field: _value(name, value)}
             request.MergeFrom(pb.GenerateRequest(**({group: fields} if group else fields)))
+    if request.HasField("session") and not request.session.turn_id:
+        request.session.turn_id = secrets.token_hex(16)
     return request
 
 
@@ -153,6 +166,14 @@ def detokenizing(token_ids: Sequence[int], keep_special_tokens: bool) -> pb.Deto
     with _blaming("token_ids"):
         tokens = pb.Tokens(ids=_plain(token_ids))
     return pb.DetokenizeRequest(tokens=tokens, keep_special_tokens=keep_special_tokens)
+
+
+def session_call(method: str, **fields: object) -> object:
+    request = getattr(sessions_pb2, f"{method}SessionRequest")()
+    for name, value in fields.items():
+        with _blaming(name):
+            request.MergeFrom(type(request)(**{name: value}))
+    return request
 
 
 def _plain(value: Any) -> Any:

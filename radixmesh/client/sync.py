@@ -12,8 +12,9 @@ from radixmesh.client.batch import MAX_OPEN, Batch, Update
 from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
 from radixmesh.client.requests import Input, Options, Prompt, Request
 from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.client.sessions import Stub
 from radixmesh.v1 import inference_pb2 as pb
-from radixmesh.v1.inference_pb2_grpc import InferenceStub
+from radixmesh.v1.sessions_pb2 import Session
 
 
 class Stream:
@@ -62,7 +63,7 @@ class Client:
             else grpc.insecure_channel(address, channel_options(address))
             for address in self._gateways.addresses
         }
-        self._stubs = {address: InferenceStub(each) for address, each in self._channels.items()}
+        self._stubs = {address: Stub(each) for address, each in self._channels.items()}
 
     def close(self) -> None:
         """Cancels the requests that still run."""
@@ -175,6 +176,39 @@ class Client:
         """Its capabilities, limits and default sampling."""
         model: pb.Model = self._call("GetModel", pb.GetModelRequest(model=name), timeout)
         return model
+
+    def create_session(
+        self, id: str = "", *, ttl_seconds: float | None = None, timeout: float | None = None
+    ) -> Session:
+        """Pass its `id` as the option `session`. The server makes one up if it is empty."""
+        request = requests.session_call("Create", id=id, ttl_seconds=ttl_seconds)
+        session: Session = self._call("Create", request, timeout)
+        return session
+
+    def get_session(self, id: str, *, timeout: float | None = None) -> Session:
+        session: Session = self._call("Get", requests.session_call("Get", id=id), timeout)
+        return session
+
+    def fork_session(
+        self,
+        id: str,
+        *,
+        turn: int | None = None,
+        new_id: str = "",
+        ttl_seconds: float | None = None,
+        timeout: float | None = None,
+    ) -> Session:
+        """A new session with a copy of the first `turn` turns, or of all."""
+        request = requests.session_call(
+            "Fork", id=id, turn=turn, new_id=new_id, ttl_seconds=ttl_seconds
+        )
+        session: Session = self._call("Fork", request, timeout)
+        return session
+
+    def delete_session(self, id: str, *, timeout: float | None = None) -> bool:
+        """Whether it existed."""
+        response = self._call("Delete", requests.session_call("Delete", id=id), timeout)
+        return bool(response.existed)
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
         route = self._gateways.route(timeout)

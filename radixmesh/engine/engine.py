@@ -1,6 +1,7 @@
 """Each method calls the server's route of the same name, so their results cannot differ."""
 
 import os
+import secrets
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,25 @@ class Engine:
         job = self._score(query, items, label_token_ids, apply_softmax, item_first)
         return await self._background.arun(job)
 
+    def open_session(
+        self,
+        capacity_of_str_len: int | None = None,
+        session_id: str | None = None,
+        streaming: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        """Its id, for `session_params`. It expires after `timeout` seconds without a turn."""
+        body = {
+            "capacity_of_str_len": capacity_of_str_len,
+            "session_id": session_id,
+            "streaming": streaming,
+            "timeout": timeout,
+        }
+        return str(self._background.run(self._routes.call("/open_session", body)))
+
+    def close_session(self, session_id: str) -> None:
+        self._background.run(self._routes.call("/close_session", {"session_id": session_id}))
+
     def flush_cache(self) -> FlushResult:
         """Empty the prefix cache. It has no success while a request runs."""
         try:
@@ -196,6 +216,8 @@ class Engine:
 
 
 def _generation(prompt: object, params: object, input_ids: object, fields: Body) -> Prompts:
+    if fields.get("session_params") and not fields.get("rid"):
+        fields["rid"] = secrets.token_hex(16)  # a turn that is sent again is then stored once
     return Prompts({"text": prompt, "sampling_params": params, "input_ids": input_ids, **fields})
 
 

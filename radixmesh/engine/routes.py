@@ -28,6 +28,7 @@ _OUTAGE_SECONDS = 30.0
 _STATUSES = {
     400: StatusCode.INVALID_ARGUMENT,
     404: StatusCode.NOT_FOUND,
+    409: StatusCode.ABORTED,
     413: StatusCode.INVALID_ARGUMENT,
     429: StatusCode.RESOURCE_EXHAUSTED,
     503: StatusCode.UNAVAILABLE,

@@ -151,6 +151,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Echoed in every response. Outside a batch, the server makes one up if it is empty."""
     model: _builtins.str
@@ -193,6 +194,10 @@ class GenerateRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """To go on after a gateway broke off, on any gateway. All else must be as it was the first time."""
 
+    @_builtins.property
+    def session(self) -> Global___SessionTurn:
+        """Makes this a turn of a session from sessions.proto: `input` is then only what is new."""
+
     def __init__(
         self,
         *,
@@ -212,10 +217,11 @@ class GenerateRequest(_message.Message):
         priority: _builtins.int = ...,
         constraint: Global___Constraint | None = ...,
         resume: Global___Resume | None = ...,
+        session: Global___SessionTurn | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "n", b"n", "output", b"output", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "n", b"n", "output", b"output", "resume", b"resume", "sampling", b"sampling", "session", b"session", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output", b"output", "priority", b"priority", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "embeddings", b"embeddings", "input", b"input", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output", b"output", "priority", b"priority", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "session", b"session", "stopping", b"stopping", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -227,6 +233,40 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class SessionTurn(_message.Message):
+    """A turn is stored before its `finish` is sent. One that fails or is cancelled is not stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    EXPECTED_TURN_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Of the session."""
+    expected_turn: _builtins.int
+    """If set, the turn is ABORTED unless the session has this many turns."""
+    turn_id: _builtins.str
+    """A turn that is sent again with the same turn_id and input is stored once. Resuming needs one.
+    The server makes one up if it is empty.
+    """
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        expected_turn: _builtins.int | None = ...,
+        turn_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_turn", b"_expected_turn", "expected_turn", b"expected_turn"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_turn", b"_expected_turn", "expected_turn", b"expected_turn", "id", b"id", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expected_turn: _TypeAlias = _typing.Literal["expected_turn"]  # noqa: Y015
+    _WhichOneofArgType__expected_turn: _TypeAlias = _typing.Literal["_expected_turn", b"_expected_turn"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_turn) -> _WhichOneofReturnType__expected_turn | None: ...
+
+Global___SessionTurn: _TypeAlias = SessionTurn  # noqa: Y015
 
 @_typing.final
 class Resume(_message.Message):

@@ -47,9 +47,11 @@ class Sequence:
         self._read_count = 0
         self._text = ""
         self._scored: list[ScoredToken] = []
+        self._replayed_text = ""
         if output := sequence.output:
-            for token_id in unpack(output).tolist():
-                self._stream.feed((token_id,))
+            texts = [self._stream.feed((token_id,)) for token_id in unpack(output).tolist()]
+            if options.tell_replayed_text:
+                self._replayed_text = "".join(texts)
 
     def read(self) -> None:
         """Turn the new tokens into text. A stop string ends the sequence and drops what follows."""
@@ -76,6 +78,7 @@ class Sequence:
         if self.started:
             chunk.started.CopyFrom(self.started)
             self.started = None
+            chunk.replayed_text, self._replayed_text = self._replayed_text, ""
         if self.ended:
             chunk.ended.CopyFrom(self.ended)
             chunk.stop_string = self._stream.matched or ""

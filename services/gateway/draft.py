@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import numpy as np
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, invalid
 from radixmesh.services.gateway.tenants import Tenant, caller
+
+if TYPE_CHECKING:
+    from radixmesh.services.gateway.gateway import Turn
 
 Task = Literal["generate", "embed", "classify"]
 
@@ -80,6 +83,7 @@ class Draft(msgspec.Struct, kw_only=True):
     tenant: Tenant = msgspec.field(default_factory=caller)
     priority: int = 0
     resume: Resume | None = None
+    turn: "Turn | None" = None
     local_time: float = 0.0
     """What the chat template's clock shows. Rendering sets it, unless resuming has."""
 

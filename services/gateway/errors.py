@@ -15,14 +15,21 @@ class Reason(Enum):
     CONTEXT_LENGTH_EXCEEDED = 400, StatusCode.INVALID_ARGUMENT
     DUPLICATE_REQUEST_ID = 400, StatusCode.INVALID_ARGUMENT
     BUSY = 400, StatusCode.FAILED_PRECONDITION
+    SESSION_EXISTS = 400, StatusCode.ALREADY_EXISTS
+    SESSION_FULL = 400, StatusCode.FAILED_PRECONDITION
+    SESSION_UNREADABLE = 400, StatusCode.FAILED_PRECONDITION
+    SESSION_NOT_FOUND = 404, StatusCode.NOT_FOUND
+    RESPONSE_NOT_FOUND = 404, StatusCode.NOT_FOUND
     MODEL_NOT_FOUND = 404, StatusCode.NOT_FOUND
     ROUTE_NOT_FOUND = 404, StatusCode.UNIMPLEMENTED
     METHOD_NOT_ALLOWED = 405, StatusCode.UNIMPLEMENTED
     ABORTED = 409, StatusCode.ABORTED
+    TURN_CONFLICT = 409, StatusCode.ABORTED
     REQUEST_TOO_LARGE = 413, StatusCode.RESOURCE_EXHAUSTED
     OVERLOADED = 429, StatusCode.RESOURCE_EXHAUSTED
     INTERNAL = 500, StatusCode.INTERNAL
     UNAVAILABLE = 503, StatusCode.UNAVAILABLE
+    STORE_UNAVAILABLE = 503, StatusCode.UNAVAILABLE
     DEADLINE_EXCEEDED = 504, StatusCode.DEADLINE_EXCEEDED
 
     http_status: int
@@ -49,7 +56,7 @@ class ApiError(Exception):
 
     @property
     def retryable(self) -> bool:
-        return self.reason in (Reason.OVERLOADED, Reason.UNAVAILABLE)
+        return self.reason in (Reason.OVERLOADED, Reason.UNAVAILABLE, Reason.STORE_UNAVAILABLE)
 
 
 def invalid(param: str, complaint: str) -> ApiError:

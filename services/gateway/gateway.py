@@ -2,10 +2,12 @@
 
 import asyncio
 import random
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
-from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest
+from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
@@ -15,12 +17,29 @@ from radixmesh.services.gateway.output import Finish
 from radixmesh.services.gateway.prompts import encode_request
 from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.request import check_ids, output_limit, set_prompt, validate
+from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerClient
 
 Choices = list[Generation]
 """Of one request."""
 
 _NEEDS_NO_TOKENIZER = bytes, Embeddings
+_Encode = Callable[[], Awaitable[EncodeResponse]]
+
+
+class Turn(Protocol):
+    """What makes a request part of a stored conversation."""
+
+    size: int
+    """In bytes."""
+
+    def generation(
+        self, request: Request, order: TextSequence, notify: Callable[[Generation], None]
+    ) -> Generation:
+        """Its one choice, which stores itself."""
+
+    async def encode(self, gateway: "Gateway") -> EncodeResponse:
+        """The whole conversation's prompt."""
 
 
 class _Encoding(NamedTuple):
@@ -34,6 +53,8 @@ def new_id(prefix: str = "") -> str:
 
 
 class Gateway:
+    records: Records
+
     def __init__(self, replica: Replica, tokenizer: TokenizerClient) -> None:
         self.replica = replica
         self.tokenizer = tokenizer
@@ -58,6 +79,10 @@ class Gateway:
         order = validate(draft, model)
         request = Request(draft.request_id or new_id(), draft, model, first_place)
         request.seed = order.sequence.sampling.seed
+        if turn := draft.turn:
+            choices = [turn.generation(request, order, mailbox.notify)]
+            self._await_prompt(choices, partial(turn.encode, self), turn.size, draft)
+            return choices
         choices = [Generation(request, 0, order, mailbox.notify)]
         for index in range(1, request.unfinished):
             choices.append(Generation(request, index, TextSequence(), mailbox.notify))
@@ -65,11 +90,8 @@ class Gateway:
             self._start(choices, draft.prompt, draft)
         else:
             question = encode_request(draft.prompt, draft, model)
-            self._check_room(len(choices), size := question.ByteSize())
-            task = asyncio.create_task(self._encode(choices, question, draft))
-            self._encoding[request] = _Encoding(task, choices, size)
-            self._encoding_choices += len(choices)
-            self._encoding_bytes += size
+            encode = partial(self.tokenizer.encode, question, draft.name("prompt"))
+            self._await_prompt(choices, encode, question.ByteSize(), draft)
         return choices
 
     async def admitted(self, choices: Choices) -> None:
@@ -120,11 +142,18 @@ class Gateway:
         question = DecodeRequest(ids=ids, keep_special_tokens=draft.keep_special_tokens)
         return await self.tokenizer.decode(question)
 
-    async def _encode(self, choices: Choices, question: EncodeRequest, draft: Draft) -> None:
+    def _await_prompt(self, choices: Choices, encode: _Encode, size: int, draft: Draft) -> None:
+        self._check_room(len(choices), size)
+        task = asyncio.create_task(self._encode(choices, encode, draft))
+        self._encoding[choices[0].request] = _Encoding(task, choices, size)
+        self._encoding_choices += len(choices)
+        self._encoding_bytes += size
+
+    async def _encode(self, choices: Choices, encode: _Encode, draft: Draft) -> None:
         request, order = choices[0].request, choices[0].order
         try:
             try:
-                encoded = await self.tokenizer.encode(question, draft.name("prompt"))
+                encoded = await encode()
             finally:
                 self._leave_tokenizer(request)
             if self.model.weights_id != request.model.weights_id:

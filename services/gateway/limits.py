@@ -47,6 +47,16 @@ LOGPROB_ENTRIES = 1 << 22
 HIDDEN_VALUES = 1 << 24
 """For one prompt's choices."""
 
+SESSION_TURNS = 4096
+RECORD_BYTES = 8 << 20
+"""Of a session or a response, as it is stored."""
+STORED_BYTES_PER_HOUR = 1 << 30
+"""That one tenant may add to the store through one gateway."""
+LEAST_STORED_BYTES = 1024
+"""What a write counts as."""
+STORING_SECONDS = 10.0
+"""How long a finished turn tries to be stored."""
+
 OPEN_SEQUENCES = 16_384
 OPEN_BYTES = 1 << 30
 """The prompts of all open sequences, and the logprobs and states above that they may bring."""

@@ -11,13 +11,23 @@ from radixmesh import links
 from radixmesh.errors import StartupError
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.gateway import Gateway
-from radixmesh.services.gateway.http import completions, generate, io, pooling, responses, tokens
+from radixmesh.services.gateway.http import (
+    completions,
+    generate,
+    io,
+    pooling,
+    responses,
+    sessions,
+    tokens,
+)
 from radixmesh.services.gateway.http.status import StatusApi
 from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.rpc.service import register
+from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerClient
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
+from radixmesh.store import open_store
 
 
 async def serve(settings: Settings) -> None:
@@ -27,6 +37,8 @@ async def serve(settings: Settings) -> None:
         tokenizer_channel = await enter(links.dial(settings.tokenizer_address))
         tokenizer = TokenizerClient(tokenizer_channel, settings.recovery_timeout)
         gateway = Gateway(replica, tokenizer)
+        stack.push_async_callback((store := open_store(settings)).close)
+        gateway.records = Records(store, settings.session_ttl)
 
         await enter(_listen_http(gateway, settings))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -49,6 +61,7 @@ async def _listen_http(gateway: Gateway, settings: Settings) -> AsyncIterator[No
         **generate.routes(gateway, settings.incremental_streaming_output),
         **pooling.routes(gateway),
         **tokens.routes(gateway),
+        **sessions.routes(gateway.records),
     }
     server = web.Server(io.dispatcher(routes), handler_cancellation=True, access_log=None)
     runner = web.ServerRunner(server, shutdown_timeout=0.5)

@@ -2,6 +2,7 @@ import { Batch, type Update } from "./batch.js";
 import { cutOff } from "./errors.js";
 import { type CallOptions, type ClientOptions, Gateways } from "./gateways.js";
 import * as pb from "./generated/radixmesh/v1/inference.js";
+import * as sessions from "./generated/radixmesh/v1/sessions.js";
 import * as requests from "./requests.js";
 import type { Input, Message, Options, Prompt, Request, TokenIds } from "./requests.js";
 import { addResponse, type Chunk, Result } from "./results.js";
@@ -20,6 +21,7 @@ export interface Stream extends AsyncGenerator<Chunk, void> {
 }
 
 const METHODS = pb.InferenceService;
+const SESSIONS = sessions.SessionsService;
 const asIs = (encoded: Buffer) => encoded;
 /** Cancelling a stream emits an error, which nobody is left to read. */
 const ignore = () => {};
@@ -165,6 +167,43 @@ export class Client {
   async getModel(model = "", options: CallOptions = {}): Promise<pb.Model> {
     const request = requests.encode("model", pb.GetModelRequest, () => ({ model }));
     return this.#unary(METHODS.getModel, request, options);
+  }
+
+  /** Pass its `id` as the option `session`. The server makes one up if there is none. */
+  async createSession({
+    id,
+    ttlSeconds,
+    ...call
+  }: { id?: string; ttlSeconds?: number } & CallOptions = {}): Promise<sessions.Session> {
+    const fields = () => ({ id, ttlSeconds });
+    const request = requests.encode("id", sessions.CreateSessionRequest, fields);
+    return this.#unary(SESSIONS.create, request, call);
+  }
+
+  async getSession(id: string, options: CallOptions = {}): Promise<sessions.Session> {
+    const request = requests.encode("id", sessions.GetSessionRequest, () => ({ id }));
+    return this.#unary(SESSIONS.get, request, options);
+  }
+
+  /** A new session with a copy of the first `turn` turns, or of all. */
+  async forkSession(
+    id: string,
+    {
+      turn,
+      newId,
+      ttlSeconds,
+      ...call
+    }: { turn?: number; newId?: string; ttlSeconds?: number } & CallOptions = {},
+  ): Promise<sessions.Session> {
+    const fields = () => ({ id, turn, newId, ttlSeconds });
+    const request = requests.encode("turn", sessions.ForkSessionRequest, fields);
+    return this.#unary(SESSIONS.fork, request, call);
+  }
+
+  /** Whether it existed. */
+  async deleteSession(id: string, options: CallOptions = {}): Promise<boolean> {
+    const request = requests.encode("id", sessions.DeleteSessionRequest, () => ({ id }));
+    return (await this.#unary(SESSIONS.delete, request, options)).existed;
   }
 
   async #unary<Response>(

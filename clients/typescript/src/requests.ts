@@ -1,5 +1,6 @@
 // From JavaScript's values to the API's messages. Defaults and limits are the server's alone.
 
+import { randomUUID } from "node:crypto";
 import { invalid, RadixmeshError } from "./errors.js";
 import * as pb from "./generated/radixmesh/v1/inference.js";
 
@@ -57,6 +58,12 @@ export interface Options {
 
   templateArgs?: Readonly<Record<string, unknown>>;
   continueFinalMessage?: boolean;
+
+  /** A session's id. The prompt is then only what is new. */
+  session?: string;
+  expectedTurn?: number;
+  /** Random by default, so that a turn is stored once, however often the client sends it. */
+  turnId?: string;
 }
 
 /** A prompt of a batch with options of its own, which go before the batch's. */
@@ -101,12 +108,16 @@ const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) =
   promptHiddenStates: (promptHiddenStates) => ({ output: { promptHiddenStates } }),
   templateArgs: (args) => ({ chat: { templateArgsJson: JSON.stringify(object(args)) } }),
   continueFinalMessage: (wanted) => (wanted ? { chat: { continueFinalMessage: true } } : {}),
+  session: (id) => ({ session: { id: string(id) } }),
+  expectedTurn: (expectedTurn) => ({ session: { expectedTurn } }),
+  turnId: (turnId) => ({ session: { turnId } }),
 };
 
 /** An encoded GenerateRequest. Messages that follow each other merge, so each option is its own. */
 export function generation(prompt: Prompt, options: Options): Buffer {
   const input = blaming("prompt", () => toInput(prompt));
   const parts = [encode("prompt", pb.GenerateRequest, () => input)];
+  if (options.session) options = { ...options, turnId: options.turnId || randomUUID() };
   for (const [name, value] of Object.entries(options)) {
     if (!Object.hasOwn(FIELDS, name)) {
       throw new TypeError(

@@ -37,6 +37,19 @@ async function scripted(implementation: grpc.UntypedServiceImplementation) {
   return { server, address: `127.0.0.1:${port}` };
 }
 
+test("a session continues, forks and is deleted", async () => {
+  const { id } = await client.createSession({ ttlSeconds: 60 });
+  const turn = { session: id, temperature: 0, maxTokens: 2 };
+  assert.equal((await client.generate(W, { ...turn, expectedTurn: 0 })).text, " Thursday,");
+  assert.equal((await client.generate(" Friday,", turn)).text, " Saturday,");
+  await assert.rejects(client.generate(W, { ...turn, expectedTurn: 1 }), { code: "turn_conflict" });
+  const fork = await client.forkSession(id, { turn: 1 });
+  assert.deepEqual([fork.turn, fork.ttlSeconds, (await client.getSession(id)).turn], [1, 60, 2]);
+  assert.equal((await client.generate("", { ...turn, session: fork.id })).text, " Friday,");
+  assert.deepEqual([await client.deleteSession(id), await client.deleteSession(id)], [true, false]);
+  await assert.rejects(client.getSession(id), { code: "session_not_found" });
+});
+
 test("a stream adds up to the whole result", async () => {
   const whole = await client.generate(W, {
     maxTokens: 14,

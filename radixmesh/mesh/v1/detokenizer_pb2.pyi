@@ -95,6 +95,7 @@ class TextOptions(_message.Message):
     SKIP_TEXT_FIELD_NUMBER: _builtins.int
     CHUNKS_PER_SECOND_FIELD_NUMBER: _builtins.int
     STOP_PATTERNS_FIELD_NUMBER: _builtins.int
+    TELL_REPLAYED_TEXT_FIELD_NUMBER: _builtins.int
     include_stop: _builtins.bool
     """Keep the stop string, or the text of the stop token."""
     keep_special_tokens: _builtins.bool
@@ -104,6 +105,8 @@ class TextOptions(_message.Message):
     this one's kind. Beyond that, tokens wait and share a chunk; a first or last chunk never waits.
     0 is no limit.
     """
+    tell_replayed_text: _builtins.bool
+    """Send `replayed_text`."""
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -121,10 +124,11 @@ class TextOptions(_message.Message):
         skip_text: _builtins.bool = ...,
         chunks_per_second: _builtins.int = ...,
         stop_patterns: _abc.Iterable[_builtins.str] | None = ...,
+        tell_replayed_text: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings", "tell_replayed_text", b"tell_replayed_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,6 +179,7 @@ class TextChunk(_message.Message):
     UNSCORED_PIECE_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
+    REPLAYED_TEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     text: _builtins.str
     stop_string: _builtins.str
@@ -187,6 +192,8 @@ class TextChunk(_message.Message):
     """
     pooled: _builtins.bytes
     """As in Readout."""
+    replayed_text: _builtins.str
+    """If asked for, once: the text that the sequence's replayed output had released."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -219,10 +226,11 @@ class TextChunk(_message.Message):
         unscored_piece: _builtins.bytes = ...,
         hidden_states: _builtins.bytes = ...,
         pooled: _builtins.bytes = ...,
+        replayed_text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "replayed_text", b"replayed_text", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ import msgspec
 from radixmesh.services.gateway.draft import Chat, Draft, Prompt, pack_ids
 from radixmesh.services.gateway.errors import invalid, unsupported
 from radixmesh.services.gateway.gateway import new_id
+from radixmesh.services.gateway.http import sessions
 from radixmesh.services.gateway.http.messages import chat_messages
 from radixmesh.services.gateway.http.sampling import NAMES, SamplingFields, salt_of
 from radixmesh.services.gateway.http.schema import Neutral, Prompts, Schema, split_prompts
@@ -49,10 +50,12 @@ class CommonBody(OpenAiBody, kw_only=True):
     n: int | None = None
     return_hidden_states: bool | Literal["last"] | None = None
     return_token_ids: bool | None = None
+    session_params: dict[str, Any] | None = None
 
     def openai_draft(self, prompt: Prompt, names: dict[str, str], request_id: str) -> Draft:
         draft = OpenAiBody.openai_draft(self, prompt, names, request_id)
         draft.n, draft.hidden_states = self.n, bool(self.return_hidden_states)
+        sessions.join(draft, self.session_params)
         return draft
 
 
@@ -108,6 +111,8 @@ def parse_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[Draft
     body = _COMPLETION.parse(fields)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "use n, and compare the choices' logprobs")
+    if body.echo and body.session_params:
+        raise invalid("echo", "cannot be used with session_params")
     request_id = new_id("cmpl-")
     prompts = split_prompts(body.prompt, "prompt")
     drafts = [body.openai_draft(prompt, _COMPLETION_NAMES, request_id) for prompt in prompts]

@@ -7,7 +7,7 @@ import numpy as np
 
 from radixmesh.services.gateway.draft import Draft, Embeddings, Prompt, check_count
 from radixmesh.services.gateway.errors import invalid
-from radixmesh.services.gateway.http import schema
+from radixmesh.services.gateway.http import schema, sessions
 from radixmesh.services.gateway.http.sampling import NAMES, SamplingFields, salt_of
 
 
@@ -35,6 +35,7 @@ class GenerateBody(msgspec.Struct):
     return_hidden_states: bool | list[bool | None] | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
+    session_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
     priority: int | list[int | None] | None = None
 
 
@@ -80,6 +81,7 @@ def parse(fields: dict[str, Any]) -> Parsed:
         drafts.append(draft := params.draft(prompt, names, body.stream))
         draft.request_id = ids[index]
         _complete(draft, params, own)
+        sessions.join(draft, own["session_params"])
     return Parsed(body, drafts, listed or (drafts[0].n or 1) > 1)
 
 

@@ -1,5 +1,6 @@
-"""OpenAI's Responses, with text in and out. Nothing is stored."""
+"""OpenAI's Responses, with text in and out."""
 
+import secrets
 import time
 from itertools import count
 from typing import Any
@@ -22,7 +23,10 @@ from radixmesh.services.gateway.http.messages import input_messages
 from radixmesh.services.gateway.http.sampling import NAMES
 from radixmesh.services.gateway.http.schema import Json, Schema
 from radixmesh.services.gateway.output import Output
+from radixmesh.services.gateway.sessions.records import missing
+from radixmesh.services.gateway.sessions.response import ResponseTurn
 from radixmesh.services.gateway.stream import Stream
+from radixmesh.services.gateway.tenants import caller
 
 
 class ResponsesBody(OpenAiBody):
@@ -34,6 +38,8 @@ class ResponsesBody(OpenAiBody):
     text: dict[str, Any] | None = None
     reasoning: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
 
 
 class Reasoning(msgspec.Struct):
@@ -63,15 +69,39 @@ _STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelle
 def routes(gateway: Gateway) -> io.Routes:
     async def respond(request: web.BaseRequest) -> web.StreamResponse:
         body = _BODY.parse(await io.read_object(request))
-        async with Stream(gateway, [_draft(body)]) as stream:
-            answer = Answer(body, stream.requests[0])
+        draft, turn = _draft(body), None
+        if body.previous_response_id or body.store is not False:
+            instructions, previous = int(bool(body.instructions)), body.previous_response_id
+            draft.turn = turn = ResponseTurn(draft, instructions, previous, body.store)
+        async with Stream(gateway, [draft]) as stream:
+            answer = Answer(body, stream.requests[0], turn)
             if body.stream:
                 return await io.send_events(request, stream, answer.events, bytes, answer.failure)
             whole = await stream.whole()
             fields = await bulk.write(bulk.numbers_in(whole), lambda: answer.whole(whole[0][1]))
             return io.json_response(fields)
 
-    return {"/v1/responses": {"POST": respond}}
+    async def get(request: web.BaseRequest) -> web.StreamResponse:
+        record, _ = await gateway.records.get("response", caller().name, _id_in(request), "id")
+        return web.Response(body=record.response.object_json, content_type="application/json")
+
+    async def delete(request: web.BaseRequest) -> web.StreamResponse:
+        if not await gateway.records.delete("response", caller().name, id := _id_in(request), "id"):
+            raise missing("response", id, "id")
+        return io.json_response({"id": id, "object": "response", "deleted": True})
+
+    return {"/v1/responses": {"POST": respond}, "/v1/responses/": {"GET": get, "DELETE": delete}}
+
+
+def _id_in(request: web.BaseRequest) -> str:
+    for name, value in request.query.items():
+        if (name, value.lower()) != ("stream", "false"):
+            raise unsupported(name, "a stored response comes whole, as it was first sent")
+    id, *rest = request.url.parts[3:]
+    if any(rest):
+        message = f"the route /v1/responses/ID/{'/'.join(rest)[:100]!a} is not supported"
+        raise ApiError(Reason.ROUTE_NOT_FOUND, message)
+    return id
 
 
 def _draft(body: ResponsesBody) -> Draft:
@@ -87,7 +117,7 @@ def _draft(body: ResponsesBody) -> Draft:
     else:
         messages += input_messages(body.input)
     chat = Chat(messages, with_effort(body.chat_template_kwargs, effort))
-    draft = body.openai_draft(chat, _NAMES, new_id("resp_"))
+    draft = body.openai_draft(chat, _NAMES, f"resp_{secrets.token_hex(16)}")
     draft.max_tokens = body.max_output_tokens
     if body.top_logprobs or _LOGPROBS in (body.include or ()):
         draft.top_logprobs = body.top_logprobs or 0
@@ -97,8 +127,12 @@ def _draft(body: ResponsesBody) -> Draft:
 class Answer:
     """A response with one message, which has one text."""
 
-    def __init__(self, body: ResponsesBody, request: Request) -> None:
+    def __init__(self, body: ResponsesBody, request: Request, turn: ResponseTurn | None) -> None:
         self._request = request
+        self._turn = turn
+        if turn:
+            turn.render = lambda output: self._ended(output, logprobs.entries(output.logprobs))
+        self._ended_at = 0
         self._outputs: list[Output] = []
         self._scored: list[msgspec.Raw] = []
         """The logprobs of a stream's outputs, which its last events repeat."""
@@ -125,19 +159,24 @@ class Answer:
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": True,
-            "previous_response_id": None,
+            "previous_response_id": body.previous_response_id or None,
             "truncation": "disabled",
-            "store": False,
+            "store": body.store is not False,
         }
 
     def whole(self, output: Output) -> Json:
+        ended = self._ended(output, self._scored or logprobs.entries(output.logprobs))
+        return ended | {"store": bool(self._turn and self._turn.is_stored)}
+
+    def _ended(self, output: Output, scored: list[msgspec.Raw]) -> Json:
         assert output.finish
+        self._ended_at = self._ended_at or int(time.time())
         request, status = self._request, _STATUSES[output.finish.reason]
         completed = status == "completed"
-        part = _part(output.text, self._scored or logprobs.entries(output.logprobs))
+        part = _part(output.text, scored)
         return self._begun | {
             "status": status,
-            "completed_at": int(time.time()) if completed else None,
+            "completed_at": self._ended_at if completed else None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,

@@ -23,9 +23,11 @@ _INSTEAD = {
     "tools tool_choice functions function_call": "describe the tools in the prompt",
     "image_data video_data audio_data audio modalities": "prompts and output are only text",
     "lora_path": "merge the adapter into the checkpoint, and serve that",
-    "session_params session_id previous_response_id conversation store background": (
-        "nothing is stored; send the whole conversation, whose start the prefix cache holds"
-    ),
+    "session_id": "open a session with /open_session, and name it in session_params",
+    "session_params conversation": "in /v1/responses, use previous_response_id",
+    "previous_response_id store": "only /v1/responses stores its answers",
+    "background": "stream the response, or wait for it",
+    "replace": "to branch from a turn, name it with rid",
     "beam_width best_of": "use n, and compare the choices' logprobs",
     "custom_logit_processor custom_params": "use logit_bias, or the penalties",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",

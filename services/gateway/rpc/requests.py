@@ -23,6 +23,7 @@ from radixmesh.services.gateway.draft import (
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
 from radixmesh.services.gateway.prompts import json_object
 from radixmesh.services.gateway.rpc.wire import check_values
+from radixmesh.services.gateway.sessions.turn import SessionTurn
 from radixmesh.v1 import inference_pb2 as pb
 
 Parsed = TypeVar("Parsed", bound=protobuf.Message)
@@ -91,6 +92,10 @@ def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float
                 draft.prompt_logprobs_start = max(value.prompt_start, 1)
         elif field.name in _CAPABILITIES and value != pb.Constraint():
             raise _lacking(field.name, _CAPABILITIES[field.name])
+    if request.HasField("session"):
+        turn = request.session
+        expected = turn.expected_turn if turn.HasField("expected_turn") else None
+        draft.turn = SessionTurn(draft, turn.id, turn.turn_id, expected)
     return draft
 
 

@@ -1,0 +1,1 @@
+"""Generated from protos/radixmesh/stored/v1."""

@@ -1,0 +1,1 @@
+"""Conversations in the store. A request joins one through `Draft.turn`."""
