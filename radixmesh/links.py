@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
@@ -29,6 +30,7 @@ TRIAL_TOKENS = 4
 """So many tokens on one link clear a sequence of its interruptions. One would not do: a sequence
 could be fed without harm, and crash each worker as it advances."""
 
+_SLICE_SECONDS = 0.0002
 _PARTING_SECONDS = 1.0
 _LINGER_SECONDS = 0.02
 """A peer that sees a link fail drops the frames that it has not read yet."""
@@ -210,6 +212,15 @@ async def until_first_ends(*jobs: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def in_slices(work: Iterable[None]) -> None:
+    """Do long work, and let steps and heartbeats go on where it yields."""
+    slice_ends = time.monotonic() + _SLICE_SECONDS
+    for _ in work:
+        if time.monotonic() > slice_ends:
+            await asyncio.sleep(0)
+            slice_ends = time.monotonic() + _SLICE_SECONDS
 
 
 async def keep_linked(peer: str, link: Callable[[], Awaitable[None]]) -> None:

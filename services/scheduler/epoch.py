@@ -7,10 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
-from radixmesh.links import (
-    Outbox,
-    until_first_ends,
-)
+from radixmesh.links import Outbox, in_slices, until_first_ends
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
@@ -26,8 +23,6 @@ log = logging.getLogger(__name__)
 _TIMER_SECONDS = 0.001
 # Steps go on while a larger frame is taken in.
 _SUBMITS_AT_ONCE = 128
-# And while the tree is read.
-_SLICE_SECONDS = 0.0002
 
 
 class Epoch:
@@ -111,11 +106,7 @@ class Epoch:
     async def _list_prefixes(self, listings: asyncio.Queue[int], outbox: Outbox[Updates]) -> None:
         while True:
             reply = pb.Reply(id=await listings.get())
-            slice_ends = time.monotonic() + _SLICE_SECONDS
-            for _ in self._core.list_prefixes(reply.prefixes):
-                if time.monotonic() > slice_ends:
-                    await asyncio.sleep(0)
-                    slice_ends = time.monotonic() + _SLICE_SECONDS
+            await in_slices(self._core.list_prefixes(reply.prefixes))
             reply.stats.CopyFrom(self._core.stats())
             outbox.put(Updates(replies=[reply]))
 
