@@ -48,8 +48,8 @@ class Server:
         except aiohttp.ClientError as error:
             raise CommandError(f"the connection to {self.url} broke: {error}") from error
 
-    async def get(self, path: str) -> dict[str, Any]:
-        async with self.call(path) as content:
+    async def get(self, path: str, body: bytes | None = None) -> dict[str, Any]:
+        async with self.call(path, body) as content:
             return _object(await content.read())
 
     async def first_model(self) -> str:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 Service = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
 SERVICES: tuple[Service, ...] = ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")
 
+REPLICA_SERVICES: tuple[Service, ...] = ("worker", "scheduler", "detokenizer")
+
 _MODEL_READERS: tuple[Service, ...] = ("tokenizer", "worker", "detokenizer")
 
 
@@ -17,6 +19,10 @@ class Rule:
 
     wanted: str
     holds: Callable[[Any], bool]
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _is_address(text: str) -> bool:
@@ -35,7 +41,15 @@ _REDIS = Rule(
     lambda url: re.fullmatch(r"(rediss?|unix)://\S+", url) is not None,
 )
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
-ADDRESS = Rule("HOST:PORT, or unix:PATH with a path of at most 103 bytes", _is_address)
+_COPIES = Rule("a whole number from 1 to 64", lambda count: 0 < count <= 64)
+ADDRESS = Rule(
+    "HOST:PORT, or unix:PATH with a path of at most 103 bytes",
+    lambda text: all(map(_is_address, text.split(","))),
+)
+NAME = Rule(
+    "up to 64 letters, digits, dots, dashes and underscores",
+    lambda text: re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) is not None,
+)
 
 
 @dataclass(frozen=True)
@@ -157,18 +171,24 @@ class Settings:
     )
     max_queued_requests: int = _flag(8192, "most sequences that may wait", "scheduler")
 
+    dp_size: int = _flag(
+        1, "replicas, each with a GPU of its own", aliases=("--data-parallel-size",), rule=_COPIES
+    )
+    tokenizer_worker_num: int = _flag(1, "tokenizer processes", rule=_COPIES)
+
+    replica: str | None = _flag(
+        None, "the replica to join through Redis (default: 0)", *REPLICA_SERVICES, rule=NAME
+    )
     tokenizer_address: str = _flag(
-        "127.0.0.1:30002", "where the tokenizer listens", "tokenizer", "gateway", rule=ADDRESS
+        "", "where the tokenizer listens", "tokenizer", "gateway", rule=ADDRESS
     )
     detokenizer_address: str = _flag(
-        "127.0.0.1:30003", "where the detokenizer listens", "detokenizer", "gateway", rule=ADDRESS
+        "", "where the detokenizer listens", "detokenizer", "gateway", rule=ADDRESS
     )
     scheduler_address: str = _flag(
-        "127.0.0.1:30004", "where the scheduler listens", "scheduler", "detokenizer", rule=ADDRESS
+        "", "where the scheduler listens", "scheduler", "detokenizer", rule=ADDRESS
     )
-    worker_address: str = _flag(
-        "127.0.0.1:30005", "where the worker listens", "worker", "scheduler", rule=ADDRESS
-    )
+    worker_address: str = _flag("", "where the worker listens", "worker", "scheduler", rule=ADDRESS)
 
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "least severe messages to log", *SERVICES

@@ -2,11 +2,15 @@
 
 import gc
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
+
+settled = threading.Event()
+"""Set once the service has loaded. From then on, a silent loop means that it is frozen."""
 
 
 @contextmanager
@@ -22,3 +26,4 @@ def freeze_heap() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+    settled.set()

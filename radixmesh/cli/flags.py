@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from radixmesh.cli import sglang
 from radixmesh.errors import CommandError
-from radixmesh.settings import ADDRESS, Flag, Rule, Service, Settings
+from radixmesh.settings import ADDRESS, NAME, Flag, Rule, Service, Settings
 
 
 def _is_text(text: str) -> bool:
@@ -60,7 +60,7 @@ def flags_of(service: Service | None) -> Iterator[tuple[Field[Any], Flag]]:
     """The settings that a service reads; with None, those of `serve`, which picks the addresses."""
     for field in fields(Settings):
         flag: Flag = field.metadata["flag"]
-        if (service in flag.services) if service else (flag.rule is not ADDRESS):
+        if (service in flag.services) if service else (flag.rule not in (ADDRESS, NAME)):
             yield field, flag
 
 

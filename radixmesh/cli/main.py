@@ -48,6 +48,17 @@ def build_parser() -> Parser:
         alone.add_argument("--supervised", help=argparse.SUPPRESS)
         alone.set_defaults(handler=_run, parser=alone)
 
+    status = commands.add_parser("status", help="list a running server's processes")
+    flags.add_url(status)
+    status.add_argument("--json", action="store_true", help="print an array of objects")
+    status.set_defaults(handler=_status, parser=status)
+
+    drain = commands.add_parser("drain", help="move a replica's requests to the others")
+    drain.add_argument("replica", type=flags.checked(str), help="its name in `radixmesh status`")
+    flags.add_url(drain)
+    drain.add_argument("--undo", action="store_true", help="let it take requests again")
+    drain.set_defaults(handler=_drain, parser=drain)
+
     chat = commands.add_parser("chat", help="chat with a running server")
     flags.add_url(chat)
     chat.add_argument("--system", metavar="TEXT", help="a system message to begin with")
@@ -77,9 +88,30 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    service = arguments.service
+    # The libraries read these as they are imported.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # OpenMP's threads otherwise spin for milliseconds, on the core that the awaited one needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    if service != "worker":
+        # NumPy's BLAS starts a spinning thread per core, and only the worker multiplies matrices.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from radixmesh.cli.service import run
 
-    run(arguments.service, flags.read_settings(arguments, arguments.service), arguments.supervised)
+    run(service, flags.read_settings(arguments, service), arguments.supervised)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from radixmesh.cli.admin import status
+
+    status(arguments.url, arguments.json)
+
+
+def _drain(arguments: argparse.Namespace) -> None:
+    from radixmesh.cli.admin import drain
+
+    drain(arguments.url, arguments.replica, arguments.undo)
 
 
 def _chat(arguments: argparse.Namespace) -> None:

@@ -21,7 +21,6 @@ FOREIGN = [
     ),
     Foreign("--node-rank", "a model runs on one device", "0"),
     Foreign("--dist-init-addr --enable-dp-attention", "a model runs on one device"),
-    Foreign("--dp-size --data-parallel-size", "start a server for each device", "1"),
     Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
     Foreign("--kv-cache-dtype", "the KV pool follows --dtype", "auto"),
     Foreign("--quantization", "serve a 16-bit checkpoint"),

@@ -1,33 +1,30 @@
-"""`radixmesh serve`: start one process per service, and keep them running."""
+"""`radixmesh serve`: start the services' processes, and replace any that dies or freezes."""
 
-import dataclasses
+import asyncio
 import errno
 import http.client
 import json
 import logging
 import os
-import queue
 import signal
 import socket
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
 
-from radixmesh import checkpoint
-from radixmesh.cli import flags, logs
+from radixmesh import checkpoint, members
+from radixmesh.cli import layout, logs
 from radixmesh.cli.children import Child
+from radixmesh.cli.layout import Place
 from radixmesh.errors import StartupError
-from radixmesh.settings import SERVICES, Service, Settings
+from radixmesh.settings import Settings, host_and_port
 from radixmesh.startup import phase
 
-_PROBE_SECONDS = 0.1
+_PROBE_SECONDS = 0.05
 _PROGRESS_SECONDS = 10.0
 _STOP_SECONDS = 3.0
 _MAX_RESTART_DELAY = 10.0
-_STEADY_SECONDS = 30.0
-"""A service that ran this long is restarted at once; one that keeps dying waits ever longer."""
 
 log = logging.getLogger(__name__)
 
@@ -37,102 +34,104 @@ def serve(settings: Settings) -> None:
     began = time.monotonic()
     logs.configure("serve", settings.log_level)
     # There is nothing to clean up yet, and an exception would wait for the download's threads.
-    _on_stop_signals(lambda *_: os._exit(0))
+    for number in _stop_signals():
+        signal.signal(number, lambda *_: os._exit(0))
     _check_port(settings.host, settings.port, "--port")
     _check_port(settings.host, settings.grpc_port, "--grpc-port")
     with phase("find the model"):
         located = _locate(settings)
-    # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
-    parent = None if len(os.fsencode(tempfile.gettempdir())) < 60 else "/tmp"
-    with (
-        tempfile.TemporaryDirectory(prefix="radixmesh-", dir=parent) as folder,
-        closing(Supervisor(settings, folder, located)) as supervisor,
-    ):
-        _on_stop_signals(lambda *_: supervisor.ask_to_stop())
-        if supervisor.start():
-            _announce(settings, time.monotonic() - began)
-            supervisor.keep_running()
+    # A socket's path holds about 100 bytes, and commas separate addresses.
+    usual = tempfile.gettempdir()
+    parent = None if len(os.fsencode(usual)) < 60 and "," not in usual else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="radixmesh-", dir=parent) as folder:
+        supervisor = Supervisor(settings, folder, located)
+        asyncio.run(supervisor.run(lambda: _announce(settings, time.monotonic() - began)))
 
 
 class Supervisor:
     def __init__(self, settings: Settings, socket_folder: str, located: dict[str, str]) -> None:
-        addresses: dict[str, Any] = {
-            f"{service}_address": f"unix:{socket_folder}/{service}"
-            for service in SERVICES
-            if service != "gateway"
-        }
-        self._settings = dataclasses.replace(settings, **addresses)
+        self._settings = settings
         self._socket_folder = socket_folder
-        self._environment = {**os.environ, checkpoint.LOCATED: json.dumps(located)}
-        self._children: dict[Service, Child] = {}
+        private_store = f"{socket_folder}/members.sqlite"
+        own = {checkpoint.LOCATED: json.dumps(located), members.PRIVATE_STORE: private_store}
+        self._places = list(layout.places(settings, socket_folder, os.environ | own))
+        self._roster = members.Roster(settings, private_store)
+        self._children: dict[str, Child] = {}
+        """By address."""
+        self._changed = asyncio.Event()
         self._ready = False
-        # A child that ended, or None to stop. Only this queue is safe in a signal handler.
-        self._events: queue.SimpleQueue[Child | None] = queue.SimpleQueue()
 
-    def ask_to_stop(self) -> None:
-        self._events.put(None)
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        stopping = asyncio.Event()
+        for number in _stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        jobs = [*map(self._keep, self._places), self._publish(), stopping.wait()]
+        tasks = [asyncio.ensure_future(job) for job in jobs]
+        starting = asyncio.create_task(self._wait_for_mesh(on_ready))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in *tasks, starting:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(self._stop(), self._roster.refresh())
+            await self._roster.store.close()
+        done.pop().result()
 
-    def start(self) -> bool:
-        """Start every service and wait for the mesh. False if asked to stop first."""
-        # The worker takes longest, so it goes first.
-        for service in sorted(SERVICES, key=lambda service: service != "worker"):
-            self._launch(service)
+    async def _keep(self, place: Place) -> None:
+        delay, crashed = 0.0, False
+        while True:
+            child = Child(place, self._socket_folder, crashed, self._changed.set)
+            self._children[place.address] = child
+            self._changed.set()
+            cause = await child.watch()
+            if not self._ready:
+                raise StartupError(f"the {place} did not start: {cause}")
+            # One that cannot even start is tried ever less often.
+            delay = 0 if child.has_started else min(2 * delay or 0.1, _MAX_RESTART_DELAY)
+            crashed = child.crashed if child.has_started else crashed
+            log.warning("restarting the %s in %.1f s: %s", place, delay, cause)
+            await asyncio.sleep(delay)
+
+    async def _publish(self) -> None:
+        while True:
+            self._changed.clear()
+            children = self._children.values()
+            await self._roster.refresh(each.member for each in children if not each.ended.done())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._roster.tick_seconds):
+                    await self._changed.wait()
+
+    async def _wait_for_mesh(self, on_ready: Callable[[], None]) -> None:
         began = reported = time.monotonic()
-        while not self._ready:
-            with suppress(queue.Empty):
-                if (child := self._events.get(timeout=_PROBE_SECONDS)) is None:
-                    return False
-                raise StartupError(f"the {child.service} did not start: {child.cause}")
+        replicas = {place.address for place in self._places if place.service == "detokenizer"}
+        while not (
+            all(child.has_started for child in self._children.values())
+            and await asyncio.to_thread(_is_ready, self._settings, replicas)
+        ):
+            await asyncio.sleep(_PROBE_SECONDS)
             if (now := time.monotonic()) - reported >= _PROGRESS_SECONDS:
                 log.info("still starting after %.0f s", now - began)
                 reported = now
-            self._ready = _is_healthy(self._settings) and self._events.empty()
-        return True
+        self._ready = True
+        on_ready()
 
-    def keep_running(self) -> None:
-        """Restart each service that ends, until asked to stop."""
-        delays = dict.fromkeys(SERVICES, 0.0)
-        due: dict[Service, float] = {}
-        while True:
-            for service in [service for service, at in due.items() if at <= time.monotonic()]:
-                del due[service]
-                self._launch(service)
-            wait = max(min(due.values()) - time.monotonic(), 0) if due else None
-            with suppress(queue.Empty):
-                if (child := self._events.get(timeout=wait)) is None:
-                    return
-                steady = time.monotonic() - child.began >= _STEADY_SECONDS
-                delay = 0.0 if steady else delays[child.service]
-                log.warning("restarting the %s in %.1f s: %s", child.service, delay, child.cause)
-                due[child.service] = time.monotonic() + delay
-                delays[child.service] = min(2 * delay or 0.1, _MAX_RESTART_DELAY)
-
-    def close(self) -> None:
+    async def _stop(self) -> None:
         """End every service, and wait until all are gone."""
         children = self._children.values()
         if self._ready:
             log.info("stopping")
-            deadline = time.monotonic() + _STOP_SECONDS
             for child in children:
                 child.send(signal.SIGTERM)
-            for child in children:
-                child.join(max(deadline - time.monotonic(), 0))
+            await asyncio.wait([child.ended for child in children], timeout=_STOP_SECONDS)
         for child in children:
             child.send(signal.SIGKILL)
-        for child in children:
-            child.join()
-
-    def _launch(self, service: Service) -> None:
-        arguments = flags.write_settings(self._settings, service)
-        arguments.append(f"--supervised={self._socket_folder}")
-        self._children[service] = Child(service, arguments, self._environment, self._events.put)
+        await asyncio.gather(*(child.ended for child in children))
 
 
-def _on_stop_signals(handler: Callable[..., None]) -> None:
-    signal.signal(signal.SIGINT, handler)
-    signal.signal(signal.SIGTERM, handler)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
-        signal.signal(signal.SIGHUP, handler)
+def _stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)]
 
 
 def _check_port(host: str, port: int, flag: str) -> None:
@@ -162,25 +161,27 @@ def _reachable(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def _is_healthy(settings: Settings) -> bool:
-    connection = http.client.HTTPConnection(_reachable(settings.host), settings.port, timeout=1)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()
+def _is_ready(settings: Settings, replicas: set[str]) -> bool:
+    """Whether the gateway takes requests, and has linked to all of these replicas."""
+    connection = http.client.HTTPConnection(_reachable(settings.host), settings.port, timeout=5)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/ready")
+        with connection.getresponse() as response:
+            if response.status != 200:
+                return False
+        connection.request("GET", "/v1alpha/status")
+        known = json.load(connection.getresponse())["replicas"]
+        return replicas <= {each["address"] for each in known if each["state"] != "down"}
+    return False
 
 
 def _announce(settings: Settings, seconds: float) -> None:
     host = _reachable(settings.host)
-    host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{settings.port}"
+    url = f"http://{host_and_port(host, settings.port)}"
     print(
         f"Radixmesh is ready after {seconds:.1f} s, serving {settings.model_path}\n"
         f"  HTTP  {url}\n"
-        f"  gRPC  {host}:{settings.grpc_port}\n"
+        f"  gRPC  {host_and_port(host, settings.grpc_port)}\n"
         f"  Chat  radixmesh chat --url {url}",
         flush=True,
     )

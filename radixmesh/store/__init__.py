@@ -8,7 +8,7 @@ from radixmesh.settings import Settings
 from radixmesh.store.base import ABSENT, ConflictError, Entry, Store, StoreError
 from radixmesh.store.sqlite import SqliteStore
 
-__all__ = ["ABSENT", "ConflictError", "Entry", "Store", "StoreError", "open_store"]
+__all__ = ["ABSENT", "ConflictError", "Entry", "SqliteStore", "Store", "StoreError", "open_store"]
 
 
 def open_store(settings: Settings) -> Store:

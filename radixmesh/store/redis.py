@@ -94,10 +94,18 @@ class RedisStore(Store):
         await self._client.aclose()
 
     async def _call(self, *command: object) -> Any:
+        # In a task of its own: the client's `wait_for` can swallow a cancellation in Python 3.11.
+        call = asyncio.create_task(self._execute(command))
+        call.add_done_callback(lambda _: call.cancelled() or call.exception())
         try:
-            async with asyncio.timeout(CALL_SECONDS):
-                return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
-        except TimeoutError as error:
-            raise StoreError(f"Redis did not answer within {CALL_SECONDS:g} s") from error
+            if not (await asyncio.wait([call], timeout=CALL_SECONDS))[0]:
+                raise StoreError(f"Redis did not answer within {CALL_SECONDS:g} s")
+        finally:
+            call.cancel()
+        return call.result()
+
+    async def _execute(self, command: tuple[object, ...]) -> Any:
+        try:
+            return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
         except (RedisError, OSError) as error:
             raise StoreError(f"cannot use Redis: {error}") from error

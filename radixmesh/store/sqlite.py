@@ -33,7 +33,8 @@ _SCHEMA = f"""
 
 
 class SqliteStore(Store):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
+        """Without a path, the store is this object's alone."""
         self._path = path
         self._connection: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, "store")
@@ -100,10 +101,11 @@ class SqliteStore(Store):
         return await asyncio.wrap_future(self._thread.submit(transact))
 
     def _connect(self, deadline: float) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self._path.exists():  # Closing a descriptor would drop this process's locks.
+        if self._path and not self._path.exists():
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path.touch(mode=0o600)
-        self._connection = db = sqlite3.connect(self._path, CALL_SECONDS, isolation_level=None)
+        db = sqlite3.connect(self._path or ":memory:", CALL_SECONDS, isolation_level=None)
+        self._connection = db
         while True:
             try:
                 db.executescript(_SCHEMA)

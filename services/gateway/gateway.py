@@ -11,14 +11,14 @@ from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.generation import Generation, Mailbox, Request
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Finish
 from radixmesh.services.gateway.prompts import encode_request
-from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.request import check_ids, output_limit, set_prompt, validate
 from radixmesh.services.gateway.sessions.records import Records
-from radixmesh.services.gateway.tokenizer import TokenizerClient
+from radixmesh.services.gateway.tokenizer import TokenizerPool
 
 Choices = list[Generation]
 """Of one request."""
@@ -55,8 +55,8 @@ def new_id(prefix: str = "") -> str:
 class Gateway:
     records: Records
 
-    def __init__(self, replica: Replica, tokenizer: TokenizerClient) -> None:
-        self.replica = replica
+    def __init__(self, fleet: Fleet, tokenizer: TokenizerPool) -> None:
+        self.fleet = fleet
         self.tokenizer = tokenizer
         self._encoding: dict[Request, _Encoding] = {}
         """The requests at the tokenizer."""
@@ -65,13 +65,13 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        return self.replica.ready and self.tokenizer.ready
+        return self.fleet.ready and self.tokenizer.ready
 
     @property
     def model(self) -> ServedModel:
-        if self.replica.model is None:
+        if self.fleet.model is None:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
-        return self.replica.model
+        return self.fleet.model
 
     def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
         """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
@@ -106,13 +106,13 @@ class Gateway:
         if encoding := self._leave_tokenizer(choices[0].request):
             encoding.task.cancel()
         for generation in choices:
-            if encoding or self.replica.ledger.cancel(generation):
+            if encoding or self.fleet.ledger_of(generation).cancel(generation):
                 generation.finish(Finish("cancelled"))
 
     def open_choices(self) -> list[Choices]:
         """In groups that `cancel` takes."""
         waiting = [encoding.choices for encoding in self._encoding.values()]
-        return waiting + [[generation] for generation in self.replica.ledger]
+        return waiting + [[generation] for generation in self.fleet]
 
     def close(self) -> None:
         """Fail every request, so that no stream looks as if it had ended well."""
@@ -121,8 +121,7 @@ class Gateway:
             self._leave_tokenizer(request)
             encoding.task.cancel()
             encoding.choices[0].fail(ApiError(Reason.UNAVAILABLE, message))
-        self.replica.model = None
-        self.replica.ledger.fail_all(message)
+        self.fleet.fail_all(message)
 
     async def tokenize(self, draft: Draft, add_special_tokens: bool) -> bytes:
         model = self.model
@@ -178,13 +177,13 @@ class Gateway:
                 generation.order.CopyFrom(order)
                 _derive(generation, draft)
             generation.held_bytes, generation.has_readouts = size, reads
-            self.replica.ledger.add(generation)
+            self.fleet.add(generation)
 
     def _check_room(self, choices: int, size: int) -> None:
-        ledger = self.replica.ledger
+        fleet = self.fleet
         if (
-            len(ledger) + self._encoding_choices + choices > limits.OPEN_SEQUENCES
-            or ledger.held_bytes + self._encoding_bytes + size > limits.OPEN_BYTES
+            len(fleet) + self._encoding_choices + choices > limits.OPEN_SEQUENCES
+            or fleet.held_bytes + self._encoding_bytes + size > limits.OPEN_BYTES
         ):
             raise ApiError(Reason.OVERLOADED, "the server holds too many requests")
 

@@ -10,6 +10,8 @@ from aiohttp import web
 from radixmesh import links
 from radixmesh.errors import StartupError
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.directory import Directory
+from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.http import (
     completions,
@@ -21,11 +23,10 @@ from radixmesh.services.gateway.http import (
     tokens,
 )
 from radixmesh.services.gateway.http.status import StatusApi
-from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.rpc.service import register
 from radixmesh.services.gateway.sessions.records import Records
-from radixmesh.services.gateway.tokenizer import TokenizerClient
-from radixmesh.settings import Settings
+from radixmesh.services.gateway.tokenizer import TokenizerPool
+from radixmesh.settings import Settings, host_and_port
 from radixmesh.startup import freeze_heap
 from radixmesh.store import open_store
 
@@ -33,29 +34,30 @@ from radixmesh.store import open_store
 async def serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        replica = Replica(await enter(links.dial(settings.detokenizer_address)), settings)
-        tokenizer_channel = await enter(links.dial(settings.tokenizer_address))
-        tokenizer = TokenizerClient(tokenizer_channel, settings.recovery_timeout)
-        gateway = Gateway(replica, tokenizer)
+        fleet, tokenizers = Fleet(settings), TokenizerPool(settings)
+        gateway = Gateway(fleet, tokenizers)
+        directory = Directory(fleet, tokenizers, settings)
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
 
-        await enter(_listen_http(gateway, settings))
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        address = f"{host}:{settings.grpc_port}"
-        await enter(links.listen(address, partial(register, gateway), limits.GRPC_MESSAGE_BYTES))
+        await enter(_listen_http(gateway, directory, settings))
+        address = host_and_port(settings.host, settings.grpc_port)
+        services = partial(register, gateway, directory)
+        await enter(links.listen(address, services, limits.GRPC_MESSAGE_BYTES))
         freeze_heap()
         try:
-            await links.until_first_ends(replica.run(), tokenizer.run())
+            await directory.run()
         finally:
             gateway.close()
             await asyncio.sleep(0.05)  # for the handlers to tell their clients
 
 
 @asynccontextmanager
-async def _listen_http(gateway: Gateway, settings: Settings) -> AsyncIterator[None]:
+async def _listen_http(
+    gateway: Gateway, directory: Directory, settings: Settings
+) -> AsyncIterator[None]:
     routes = {
-        **StatusApi(gateway, settings).routes(),
+        **StatusApi(gateway, directory, settings).routes(),
         **completions.routes(gateway),
         **responses.routes(gateway),
         **generate.routes(gateway, settings.incremental_streaming_output),

@@ -1,11 +1,9 @@
 """The gateway's link to a replica, through its detokenizer."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from itertools import count
-
-import grpc
 
 from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello
@@ -16,8 +14,6 @@ from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _COMMAND_SECONDS = 10
 _GAP_SECONDS = 0.002
@@ -44,23 +40,26 @@ class Orders(links.Outbox[TextOrders]):
 
 
 class Replica:
-    def __init__(self, channel: grpc.aio.Channel, settings: Settings) -> None:
+    def __init__(self, address: str, settings: Settings, on_change: Callable[[], None]) -> None:
+        self.address = address
         self.ledger = Ledger()
         self.model: ServedModel | None = None
-        """Outlives a broken link for as long as requests may wait for the next."""
-        self._stub = DetokenizerStub(channel)
+        """Set while it is linked."""
+        self.lost_at = 0.0
         self._settings = settings
+        self._on_change = on_change
         self._outbox: Orders | None = None
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
         self._command_ids = count(1)
-        self._give_up: asyncio.TimerHandle | None = None
 
     @property
     def ready(self) -> bool:
         return self._outbox is not None
 
     async def run(self) -> None:
-        await links.keep_linked("detokenizer", self._link)
+        async with links.dial(self.address) as channel:
+            self._stub = DetokenizerStub(channel)
+            await links.keep_linked("detokenizer", self._link)
 
     async def command(self, kind: CommandKind.ValueType) -> Reply:
         if self._outbox is None:
@@ -104,28 +103,16 @@ class Replica:
                     future.set_result(reply)
 
     def _connect(self, model: ServedModel) -> Orders:
-        if self._give_up:
-            self._give_up.cancel()
-        if self.model and self.model.weights_id != model.weights_id:
-            self.ledger.fail_all("the model came back with other weights")
-        if self.ledger:
-            log.info("continuing %d requests", len(self.ledger))
         self.model = model
-        self._outbox = Orders()
-        self.ledger.connect(self._outbox.frame)
-        return self._outbox
+        self._outbox = outbox = Orders()
+        self._on_change()  # first, in case it has come back with other weights
+        self.ledger.connect(outbox.frame)
+        return outbox
 
     def _disconnect(self) -> None:
-        self._outbox = None
+        self.model = self._outbox = None
+        self.lost_at = time.monotonic()
         self.ledger.disconnect()
         while self._replies:
             self._replies.popitem()[1].set_result(None)
-        if self.ledger:
-            log.warning("lost the link to the model; %d requests wait", len(self.ledger))
-        loop = asyncio.get_running_loop()
-        self._give_up = loop.call_later(self._settings.recovery_timeout, self._abandon)
-
-    def _abandon(self) -> None:
-        self.model = None
-        seconds = self._settings.recovery_timeout
-        self.ledger.fail_all(f"the model did not come back within {seconds:g} s")
+        self._on_change()

@@ -1,8 +1,9 @@
-"""The gateway's calls to the tokenizer."""
+"""The gateway's calls to its pool of tokenizers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
 
 import grpc
 
@@ -10,56 +11,115 @@ from radixmesh import links
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerStub
-from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, Reason
-
-Answer = TypeVar("Answer")
+from radixmesh.settings import Settings
 
 _CALLS = 256
 """At a time. A gRPC server starts to drop calls once a thousand wait for it."""
+_ATTEMPTS = 5
+"""A prompt that so many tokenizers failed on may be the cause."""
 
 
-class TokenizerClient:
-    def __init__(self, channel: grpc.aio.Channel, patience_seconds: float) -> None:
-        self.ready = False
-        self.greeting = pb.TokenizerHello()
-        self._stub = TokenizerStub(channel)
-        self._patience = patience_seconds
-        self._calls = asyncio.Semaphore(_CALLS)
+class _Tokenizer:
+    def __init__(self, address: str, settings: Settings, on_change: Callable[[], None]) -> None:
+        self.greeting: pb.TokenizerHello | None = None
+        self.calls: set[asyncio.Timeout] = set()
+        self._address = address
+        self._freeze_seconds = settings.freeze_timeout
+        self._on_change = on_change
+
+    @property
+    def ready(self) -> bool:
+        return self.greeting is not None
 
     async def run(self) -> None:
-        await links.keep_linked("tokenizer", self._watch)
+        async with links.dial(self._address) as channel:
+            self._stub = TokenizerStub(channel)
+            await links.keep_linked("tokenizer", self._watch)
 
-    async def encode(self, request: pb.EncodeRequest, param: str) -> pb.EncodeResponse:
-        return await self._call(self._stub.Encode, request, param)
-
-    async def decode(self, request: pb.DecodeRequest) -> str:
-        response: pb.DecodeResponse = await self._call(self._stub.Decode, request, None)
-        return response.text
-
-    async def _call(
-        self, method: Callable[..., Awaitable[Answer]], request: object, param: str | None
-    ) -> Answer:
-        """A call holds no state, so one that a tokenizer's death cut short is made again."""
-        deadline = (now := asyncio.get_running_loop().time)() + self._patience
-        for _ in range(limits.BREAKS_WITHOUT_PROGRESS):
+    async def call(self, method: str, request: object) -> Any:
+        """Raises TimeoutError if the tokenizer is lost meanwhile."""
+        async with asyncio.timeout(None) as alarm:
+            self.calls.add(alarm)
             try:
-                async with self._calls:
-                    return await method(request, wait_for_ready=True, timeout=deadline - now())
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                    raise ApiError(Reason.INVALID_VALUE, error.details() or "", param) from None
-                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    break
-            await asyncio.sleep(links.RETRY_SECONDS)
-        raise ApiError(Reason.UNAVAILABLE, "the tokenizer did not answer")
+                return await getattr(self._stub, method)(request)
+            finally:
+                self.calls.discard(alarm)
 
     async def _watch(self) -> None:
         call = self._stub.Watch(Hello(protocol=links.PROTOCOL), wait_for_ready=True)
+        inbox = links.Inbox("tokenizer", call, self._freeze_seconds)
+
+        async def read() -> None:
+            async for _ in inbox:
+                pass
+
         try:
-            async for greeting in call:
+            if (greeting := await anext(inbox, None)) is not None:
                 links.check_hello(greeting.hello)
-                self.greeting, self.ready = greeting, True
+                self.greeting = greeting
+                self._on_change()
+                await inbox.guard(read())
         finally:
-            self.ready = False
             call.cancel()
+            self.greeting = None
+            self._on_change()
+            while self.calls:
+                self.calls.pop().reschedule(0)
+
+
+class TokenizerPool:
+    def __init__(self, settings: Settings) -> None:
+        self.peers: dict[str, _Tokenizer] = {}
+        self.greeting = pb.TokenizerHello()
+        self._settings = settings
+        self._up: list[_Tokenizer] = []
+        self._any_up = asyncio.Event()
+        self._calls = asyncio.Semaphore(_CALLS)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._up)
+
+    def join(self, address: str) -> Coroutine[Any, Any, None]:
+        """Returns what must run for as long as the tokenizer is known."""
+        self.peers[address] = _Tokenizer(address, self._settings, self._review)
+        return self.peers[address].run()
+
+    def leave(self, address: str) -> None:
+        del self.peers[address]
+
+    async def encode(self, request: pb.EncodeRequest, param: str) -> pb.EncodeResponse:
+        response: pb.EncodeResponse = await self._call("Encode", request, param)
+        return response
+
+    async def decode(self, request: pb.DecodeRequest) -> str:
+        response: pb.DecodeResponse = await self._call("Decode", request, None)
+        return response.text
+
+    async def _call(self, method: str, request: object, param: str | None) -> Any:
+        """A call holds no state, so one whose tokenizer dies or freezes is made again."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.recovery_timeout), self._calls:
+                for _ in range(_ATTEMPTS):
+                    while not self._up:
+                        await self._any_up.wait()
+                    tokenizer = min(self._up, key=lambda each: len(each.calls))
+                    try:
+                        return await tokenizer.call(method, request)
+                    except TimeoutError:
+                        continue
+                    except grpc.aio.AioRpcError as error:
+                        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                            message = error.details() or ""
+                            raise ApiError(Reason.INVALID_VALUE, message, param) from None
+                    await asyncio.sleep(links.RETRY_SECONDS)
+        raise ApiError(Reason.UNAVAILABLE, "the tokenizer did not answer")
+
+    def _review(self) -> None:
+        self._up = [tokenizer for tokenizer in self.peers.values() if tokenizer.ready]
+        if self._up:
+            self.greeting = self._up[0].greeting or self.greeting
+            self._any_up.set()
+        else:
+            self._any_up.clear()

@@ -45,7 +45,9 @@ class Tokenizer(TokenizerServicer):
             path=self._settings.tokenizer_path or self._settings.model_path,
             has_chat_template=self._encoder.template is not None,
         )
-        await asyncio.Future()
+        while True:
+            await asyncio.sleep(links.BEAT_SECONDS)
+            yield pb.TokenizerHello()
 
     async def Encode(
         self,

@@ -2,7 +2,6 @@
 
 import random
 from collections import deque
-from types import SimpleNamespace
 
 from radixmesh.arrays import pack
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders
@@ -82,7 +81,8 @@ def random_draft(rng):
 
 
 def accept(ledger, draft, mailbox):
-    gateway = Gateway(SimpleNamespace(ledger=ledger, model=MODEL), None)
+    ledger.model = MODEL  # With that, it stands in for a fleet of one.
+    gateway = Gateway(ledger, None)
     return {generation: [] for generation in gateway.submit(draft, mailbox)}
 
 

@@ -149,6 +149,21 @@ def test_a_stopped_or_frozen_redis_is_an_error_and_then_works_again():
                 await store.get("key")
 
 
+def test_a_call_can_be_cancelled_at_any_moment(settings):
+    async def read_for_ever(store):
+        while True:
+            await store.get("key")
+
+    @using(settings)
+    async def _(store):
+        for turns in range(60):
+            reading = asyncio.create_task(read_for_ever(store))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            reading.cancel()
+            assert (await asyncio.wait([reading], timeout=5))[0]
+
+
 def test_a_wrong_password_is_named_and_not_shown():
     with RedisServer("--requirepass", "right") as redis:
 

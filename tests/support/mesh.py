@@ -1,11 +1,13 @@
 """A real `radixmesh serve` on free ports, for tests."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -30,6 +32,13 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.05)
     return value
+
+
+def status_of(url):
+    """The gateway's /v1alpha/status, which is empty while that does not answer."""
+    with suppress(OSError), urllib.request.urlopen(f"{url}/v1alpha/status", timeout=5) as response:
+        return json.load(response)
+    return {"members": [], "replicas": [], "store_error": ""}
 
 
 class Mesh:
@@ -87,6 +96,9 @@ class Mesh:
                 command = child.cmdline()
                 found[command[command.index("run") + 1]] = child.pid
         return found
+
+    def status(self):
+        return status_of(self.url)
 
     def log(self):
         """All that the supervisor and its services have written."""

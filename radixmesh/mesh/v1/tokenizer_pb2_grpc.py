@@ -56,7 +56,7 @@ class TokenizerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Watch(self, request, context):
-        """Greets, and stays open while the tokenizer serves.
+        """Greets, then sends empty messages as heartbeats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -33,7 +33,7 @@ class TokenizerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TokenizerAsyncStub: ...
     Watch: _grpc.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]
-    """Greets, and stays open while the tokenizer serves."""
+    """Greets, then sends empty messages as heartbeats."""
     Encode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]
     """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
     Decode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]
@@ -42,7 +42,7 @@ class TokenizerStub:
 class TokenizerAsyncStub(TokenizerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Watch: _aio.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]  # type: ignore[assignment]
-    """Greets, and stays open while the tokenizer serves."""
+    """Greets, then sends empty messages as heartbeats."""
     Encode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]  # type: ignore[assignment]
     """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
     Decode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]  # type: ignore[assignment]
@@ -54,7 +54,7 @@ class TokenizerServicer(metaclass=_abc_1.ABCMeta):
         request: _common_pb2.Hello,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_tokenizer_pb2.TokenizerHello], _abc.AsyncIterator[_tokenizer_pb2.TokenizerHello]]:
-        """Greets, and stays open while the tokenizer serves."""
+        """Greets, then sends empty messages as heartbeats."""
 
     @_abc_1.abstractmethod
     def Encode(

@@ -4,13 +4,17 @@ import asyncio
 import dataclasses
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 
 import radixmesh
 from radixmesh.arrays import pack
-from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_FLUSH_CACHE, COMMAND_KIND_STATS
+from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_FLUSH_CACHE, COMMAND_KIND_STATS, Stats
+from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Gateway
@@ -29,11 +33,17 @@ class AbortBody(msgspec.Struct):
     abort_all: bool | None = None
 
 
+class DrainBody(msgspec.Struct):
+    replica: str | int
+
+
 _ABORT = Schema(AbortBody)
+_DRAIN = Schema(DrainBody)
 
 
 class StatusApi:
-    def __init__(self, gateway: Gateway, settings: Settings) -> None:
+    def __init__(self, gateway: Gateway, directory: Directory, settings: Settings) -> None:
+        self._directory = directory
         self._gateway = gateway
         self._settings = settings
         self._created = int(time.time())
@@ -42,6 +52,7 @@ class StatusApi:
         return {
             "/health": {"GET": self.health, "HEAD": self.health},
             "/ready": {"GET": self.health, "HEAD": self.health},
+            "/live": {"GET": self.live, "HEAD": self.live},
             "/health_generate": {"GET": self.health_generate},
             "/v1/models": {"GET": self.models},
             "/v1/models/": {"GET": self.model},
@@ -51,7 +62,13 @@ class StatusApi:
             "/get_server_info": {"GET": self.server_info},
             "/flush_cache": {"GET": self.flush_cache, "POST": self.flush_cache},
             "/abort_request": {"POST": self.abort_request},
+            "/v1alpha/status": {"GET": self.status},
+            "/v1alpha/drain": {"POST": partial(self.drain, True)},
+            "/v1alpha/undrain": {"POST": partial(self.drain, False)},
         }
+
+    async def live(self, request: web.BaseRequest) -> web.Response:
+        return web.Response()
 
     async def health(self, request: web.BaseRequest) -> web.Response:
         return web.Response(status=200 if self._gateway.ready else 503)
@@ -93,7 +110,7 @@ class StatusApi:
         return io.json_response(info)
 
     async def server_info(self, request: web.BaseRequest) -> web.Response:
-        stats = (await self._gateway.replica.command(COMMAND_KIND_STATS)).stats
+        replies = await self._gateway.fleet.command(COMMAND_KIND_STATS)
         model = self._gateway.model
         facts, capacity = model.info, model.capacity
         # Other services may have been given other flags: their greeting is what we know of them.
@@ -102,7 +119,8 @@ class StatusApi:
             for field in dataclasses.fields(self._settings)
             if "gateway" in field.metadata["flag"].services
         }
-        state = {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
+        counters = [field.name for field in Stats.DESCRIPTOR.fields]
+        states = [{name: getattr(reply.stats, name) for name in counters} for reply in replies]
         info = {
             **own_flags,
             "redis_url": self._settings.redis_url and "(hidden)",  # It may hold a password.
@@ -119,7 +137,8 @@ class StatusApi:
             "chunked_prefill_size": capacity.max_feed_tokens,
             "max_total_num_tokens": model.pool_tokens,
             "max_req_input_len": model.max_length - (model.task == "generate"),
-            "internal_states": [state],
+            "dp_size": len(states),
+            "internal_states": states,
         }
         return io.json_response(info)
 
@@ -130,7 +149,8 @@ class StatusApi:
         if not 0 <= seconds <= _FLUSH_SECONDS:
             raise invalid("timeout", f"must be from 0 to {_FLUSH_SECONDS} seconds")
         deadline = time.monotonic() + seconds
-        while error := (await self._gateway.replica.command(COMMAND_KIND_FLUSH_CACHE)).error:
+        command = self._gateway.fleet.command
+        while error := max(reply.error for reply in await command(COMMAND_KIND_FLUSH_CACHE)):
             if time.monotonic() >= deadline:
                 raise ApiError(Reason.BUSY, error)
             await asyncio.sleep(_FLUSH_RETRY_SECONDS)
@@ -146,6 +166,13 @@ class StatusApi:
             if body.abort_all or own == body.rid or (stem == body.rid and number.isdigit()):
                 self._gateway.cancel(choices)
         return web.Response()
+
+    async def status(self, request: web.BaseRequest) -> web.Response:
+        return _as_json(await self._directory.status())
+
+    async def drain(self, wanted: bool, request: web.BaseRequest) -> web.Response:
+        body = _DRAIN.parse(await io.read_object(request))
+        return _as_json(await self._directory.drain(str(body.replica), wanted))
 
     def _card(self) -> Json:
         model = self._gateway.model
@@ -166,3 +193,11 @@ class StatusApi:
             "served_model_name": model.name,
             "tokenizer_path": self._gateway.tokenizer.greeting.path,
         }
+
+
+def _as_json(message: Message) -> web.Response:
+    return io.json_response(
+        MessageToDict(
+            message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+    )

@@ -1,4 +1,4 @@
-"""grpc.health.v1: serving while all five services are up, as /health says."""
+"""grpc.health.v1: serving while a replica and a tokenizer are up, as /ready says."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,18 +11,20 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from radixmesh.services.gateway.gateway import Gateway
 
 _WATCH_SECONDS = 0.1
+_LIVENESS = "liveness"
+"""Always serving, as /live is."""
 
 
 class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     def __init__(self, gateway: Gateway, service: str) -> None:
         self._gateway = gateway
-        self._names = "", service
+        self._names = "", service, _LIVENESS
 
     async def Check(
         self, request: HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> HealthCheckResponse:
         if request.service not in self._names:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"check '' or {self._names[1]}")
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"check one of {self._names}")
         return self._status(request)
 
     async def Watch(
@@ -41,4 +43,5 @@ class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
         if request.service not in self._names:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(status="SERVING" if self._gateway.ready else "NOT_SERVING")
+        serving = self._gateway.ready or request.service == _LIVENESS
+        return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

@@ -9,29 +9,34 @@ from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import duration_pb2
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
 from radixmesh.services.gateway import bulk, limits, pooling
+from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Mailbox, Request
 from radixmesh.services.gateway.rpc import requests, responses, status
+from radixmesh.services.gateway.rpc.admin import Admin
 from radixmesh.services.gateway.rpc.batch import Batch
 from radixmesh.services.gateway.rpc.health import Health
 from radixmesh.services.gateway.stream import Stream
 from radixmesh.v1 import inference_pb2 as pb
+from radixmesh.v1alpha import admin_pb2
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
-def register(gateway: Gateway, server: grpc.aio.Server) -> None:
+def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) -> None:
     service = Inference(gateway)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Generate": grpc.unary_stream_rpc_method_handler(service.Generate, None, _serialize),
@@ -39,19 +44,32 @@ def register(gateway: Gateway, server: grpc.aio.Server) -> None:
             service.GenerateBatch, None, _serialize
         ),
     }
-    for method in _SERVICE.methods:
-        if method.name not in handlers:
-            unary = _unary(getattr(service, method.name), getattr(pb, method.input_type.name))
-            handlers[method.name] = grpc.unary_unary_rpc_method_handler(unary, None, _serialize)
-    name = _SERVICE.full_name
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    name = _add(server, _SERVICE, service, handlers)
+    admin = _add(server, admin_pb2.DESCRIPTOR.services_by_name["Admin"], Admin(directory), {})
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
     pool = DescriptorPool()
-    for module in pb, health_pb2, reflection_pb2, duration_pb2:
+    for module in pb, admin_pb2, health_pb2, reflection_pb2, duration_pb2:
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     pool.AddSerializedFile(status.DETAILS_FILE.SerializeToString())
-    names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [name, admin, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server, pool)
+
+
+def _add(
+    server: grpc.aio.Server,
+    service: ServiceDescriptor,
+    servicer: object,
+    streams: "dict[str, grpc.RpcMethodHandler[Any, Any]]",
+) -> str:
+    """Serve `streams`, and each other call by the servicer's method. Returns the service's name."""
+    handlers = dict(streams)
+    for method in service.methods:
+        if method.name not in streams:
+            unary = _unary(getattr(servicer, method.name), GetMessageClass(method.input_type))
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(unary, None, _serialize)
+    name: str = service.full_name
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    return name
 
 
 class Inference:

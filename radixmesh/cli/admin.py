@@ -1,0 +1,58 @@
+"""`radixmesh status` and `radixmesh drain`."""
+
+import asyncio
+import json
+import sys
+from contextlib import aclosing
+from typing import Any
+
+from radixmesh.errors import CommandError
+from radixmesh.http_client import Server
+from radixmesh.settings import REPLICA_SERVICES
+
+_COLUMNS = "service", "replica", "state", "host", "pid", "address"
+_ANSWER_SECONDS = 10
+
+
+def status(url: str, as_json: bool) -> None:
+    answer = asyncio.run(_ask(url, "/v1alpha/status"))
+    members = answer["members"]
+    print(json.dumps(members, indent=2) if as_json else _table(members))
+    if answer["store_error"]:
+        _note(f"these are the last known members: {answer['store_error']}")
+    for replica in sorted({member["replica"] for member in members} - {""}):
+        present = {member["service"] for member in members if member["replica"] == replica}
+        if missing := [service for service in REPLICA_SERVICES if service not in present]:
+            _note(f"replica {replica} has no {' and no '.join(missing)}")
+    for replica in answer["replicas"]:
+        if replica["state"] == "other_model":
+            _note(f"replica {replica['name']} has another model, so it gets no requests")
+
+
+def drain(url: str, replica: str, undo: bool) -> None:
+    route = "/v1alpha/undrain" if undo else "/v1alpha/drain"
+    for each in asyncio.run(_ask(url, route, {"replica": replica}))["replicas"]:
+        print(f"replica {each['name']} is {each['state']}")
+
+
+async def _ask(url: str, path: str, body: object = None) -> dict[str, Any]:
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS), aclosing(Server(url)) as server:
+            answer = await server.get(path, data)
+    except TimeoutError:
+        raise CommandError(f"{url} did not answer within {_ANSWER_SECONDS} s") from None
+    if not answer.keys() >= {"members", "replicas", "store_error"}:
+        raise CommandError(f"{url} is not a Radixmesh server")
+    return answer
+
+
+def _table(members: list[dict[str, Any]]) -> str:
+    rows = [[name.upper() for name in _COLUMNS]]
+    rows += [[str(member[name] or "-") for name in _COLUMNS] for member in members]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _note(text: str) -> None:
+    print(f"radixmesh: {text}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Generated from protos/radixmesh/v1alpha: the calls for operators, which may still change."""

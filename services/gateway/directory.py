@@ -1,0 +1,149 @@
+"""Which replicas and tokenizers the gateway dials, and what it tells an operator about them.
+
+Only this reads the members in the store. No request waits for it.
+"""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from radixmesh import members
+from radixmesh.services.gateway.errors import ApiError, Reason, invalid
+from radixmesh.services.gateway.fleet import Fleet
+from radixmesh.services.gateway.tokenizer import TokenizerPool
+from radixmesh.settings import Settings, host_and_port
+from radixmesh.store import ABSENT, ConflictError, StoreError
+from radixmesh.v1alpha.admin_pb2 import Drained, Member, Status
+
+_DRAINED = "drained"
+
+
+class Directory:
+    def __init__(self, fleet: Fleet, tokenizers: TokenizerPool, settings: Settings) -> None:
+        self._fleet = fleet
+        self._tokenizers = tokenizers
+        self._settings = settings
+        self._roster = members.Roster(settings)
+        self._group = asyncio.TaskGroup()
+        self._tasks: dict[tuple[object, str], asyncio.Task[None]] = {}
+        self._names: dict[str, str] = {}
+        """Of the replicas, by address. A name outlasts its lease."""
+        self._drained: set[str] = set()
+        self._reading = asyncio.Lock()
+        address = host_and_port(settings.host, settings.grpc_port)
+        self._own = members.describe("gateway", os.getpid(), address, "")
+
+    async def run(self) -> None:
+        try:
+            async with self._group:
+                self._apply()
+                while True:
+                    async with self._reading:
+                        await self._read()
+                    await asyncio.sleep(self._roster.tick_seconds)
+        finally:
+            await self._roster.store.close()
+
+    async def status(self) -> Status:
+        if not self._roster.error:
+            async with self._reading:
+                if not self._roster.error:
+                    await self._read()
+        status = Status(members=self._roster.members, store_error=self._roster.error)
+        for address, replica in self._fleet.peers.items():
+            name, state = self._names[address], self._fleet.state_of(address)
+            status.replicas.add(
+                name=name, address=address, state=state, sequences=len(replica.ledger)
+            )
+        own = self._own.service, self._own.host, self._own.pid
+        if own not in [(each.service, each.host, each.pid) for each in status.members]:
+            status.members.append(self._own)
+        for member in status.members:
+            is_own = (member.service, member.host, member.pid) == own
+            member.state = self._own_state() if is_own else self._state_of(member, status)
+        return status
+
+    async def drain(self, name: str, wanted: bool) -> Status:
+        """Returns once this gateway has moved its requests. The others follow within a tick."""
+        async with self._reading:
+            await self._read()
+            if name not in self._names.values():
+                known = ", ".join(sorted(set(self._names.values()))) or "none"
+                raise invalid("replica", f"must be one that this gateway knows: {known}")
+            while True:
+                try:
+                    drained, version = await self._load_drained()
+                    willing = {self._names[address] for address in self._fleet.serving} - drained
+                    if wanted and name not in drained and not willing - {name}:
+                        message = f"replica {name} cannot be drained: no other is ready"
+                        raise ApiError(Reason.BUSY, message, "replica")
+                    drained = drained | {name} if wanted else drained - {name}
+                    await self._save_drained(drained, version)
+                    break
+                except ConflictError:
+                    continue
+                except StoreError as error:
+                    raise ApiError(Reason.UNAVAILABLE, str(error)) from None
+            self._drained = drained
+            self._apply()
+        return await self.status()
+
+    async def _read(self) -> None:
+        await self._roster.refresh()
+        if not self._roster.error:
+            with suppress(StoreError, ConflictError):
+                self._drained, version = await self._load_drained()
+                if version == ABSENT and self._drained:
+                    await self._save_drained(self._drained, ABSENT)
+        self._apply()
+
+    async def _load_drained(self) -> tuple[set[str], int]:
+        """If the store has come back empty, what we remember still holds."""
+        value, version = await self._roster.store.get(_DRAINED) or (None, ABSENT)
+        with suppress(DecodeError):
+            if value is not None:
+                return set(Drained.FromString(value).replicas), version
+        return self._drained, version
+
+    async def _save_drained(self, names: set[str], version: int) -> None:
+        value = Drained(replicas=sorted(names)).SerializeToString()
+        await self._roster.store.put(_DRAINED, value, expect=version)
+
+    def _apply(self) -> None:
+        found = list(filter(members.can_be_dialled, self._roster.members))
+        listed = {each.address: each.replica for each in found if each.service == "detokenizer"}
+        self._follow(self._fleet, [*_split(self._settings.detokenizer_address), *listed])
+        # Nothing tells whether another server's tokenizer is for our model.
+        tokenizers = [member.address for member in found if member.service == "tokenizer"]
+        self._follow(self._tokenizers, _split(self._settings.tokenizer_address) or tokenizers)
+        names = self._names | listed
+        self._names = {address: names.get(address, address) for address in self._fleet.peers}
+        draining = self._drained | {each.replica for each in found if each.state == "draining"}
+        self._fleet.drain({address for address, name in self._names.items() if name in draining})
+
+    def _follow(self, pool: Fleet | TokenizerPool, addresses: list[str]) -> None:
+        """A link that works is better proof of life than a lease, so it is never given up."""
+        for address in addresses:
+            if address not in pool.peers:
+                self._tasks[pool, address] = self._group.create_task(pool.join(address))
+        for address in pool.peers.keys() - addresses:
+            if not pool.peers[address].ready:
+                self._tasks.pop((pool, address)).cancel()
+                pool.leave(address)
+
+    def _own_state(self) -> str:
+        return "ready" if self._fleet.ready and self._tokenizers.ready else "waiting"
+
+    def _state_of(self, member: Member, status: Status) -> str:
+        if status.store_error:
+            return "unknown"
+        if member.state != "ready" or not member.replica:
+            return member.state
+        states = {replica.state for replica in status.replicas if replica.name == member.replica}
+        return next((state for state in ("ready", "drained") if state in states), "waiting")
+
+
+def _split(addresses: str) -> list[str]:
+    return addresses.split(",") if addresses else []

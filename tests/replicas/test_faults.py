@@ -1,0 +1,250 @@
+"""Two replicas, two tokenizers and real Redis, under streams that must equal undisturbed ones."""
+
+import json
+import os
+import signal
+import subprocess
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from radixmesh.client import Client
+from radixmesh.settings import REPLICA_SERVICES, SERVICES
+from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, free_ports, status_of, wait_until
+from tests.support.redis_server import RedisServer
+from tests.support.traffic import Traffic
+
+BEHIND_GATEWAY = [service for service in SERVICES if service != "gateway"]
+WORKER_FLAGS = ["--device=cpu", "--dtype=float32", "--max-total-tokens=16384"]
+ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def shared(redis):
+    return ["--redis-url", redis.url, "--freeze-timeout", "1"]
+
+
+@pytest.fixture(scope="module")
+def mesh(model, shared):
+    spares = ["--dp-size", 2, "--tokenizer-worker-num", 2]
+    with Mesh(model, *WORKER_FLAGS, *spares, *shared, env=ENVIRONMENT) as mesh:
+        yield mesh
+        assert "Traceback" not in mesh.log()
+
+
+@pytest.fixture(scope="module")
+def idle_traffic(mesh):
+    return Traffic([mesh.grpc_address], streams=6, tokens=30)
+
+
+@pytest.fixture
+def traffic(mesh, idle_traffic):
+    wait_until_whole(mesh)
+    with idle_traffic:
+        yield idle_traffic
+    assert idle_traffic.wrong == []
+    assert idle_traffic.done
+
+
+def wait_until_whole(mesh):
+    wait_until(lambda: [each["state"] for each in mesh.status()["members"]] == ["ready"] * 9, 90)
+
+
+def pids(mesh, service, **fields):
+    wanted = {"service": service, **fields}.items()
+    return [each["pid"] for each in mesh.status()["members"] if each.items() >= wanted]
+
+
+def replicas(url):
+    return {each["name"]: (each["state"], each["sequences"]) for each in status_of(url)["replicas"]}
+
+
+def busy_replica(mesh):
+    """With sequences on it just now."""
+    return wait_until(lambda: [n for n, (_, load) in replicas(mesh.url).items() if load > 1])[0]
+
+
+def code_of(url):
+    try:
+        with urllib.request.urlopen(url, timeout=5) as response:
+            return response.status
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code
+
+
+def command(*arguments):
+    return subprocess.run([*RADIXMESH, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+@contextmanager
+def alone(*arguments):
+    with subprocess.Popen(
+        [*RADIXMESH, "run", *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | ENVIRONMENT,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_status_shows_every_process_as_soon_as_the_server_is_ready(mesh):
+    members = json.loads(command("status", "--url", mesh.url, "--json").stdout)
+    children = {each.pid: each.cmdline() for each in psutil.Process(mesh.process.pid).children()}
+    assert sorted(each["pid"] for each in members) == sorted(children)
+    for member in members:
+        assert member["service"] in children[member["pid"]]
+        assert (member["state"], member["host"]) == ("ready", os.uname().nodename)
+    table = command("status", "--url", mesh.url).stdout.splitlines()
+    assert [row.split()[0] for row in table] == ["SERVICE", *(each["service"] for each in members)]
+
+
+def test_chats_return_to_their_cache_and_use_both_replicas(mesh):
+    with Client(mesh.grpc_address) as client:
+        histories = [[100 + number] * 64 for number in range(6)]
+        for turn in range(3):
+            for history in histories:
+                result = client.generate(history, max_tokens=4, ignore_eos=True)
+                assert result.usage.cached >= 64 * turn
+                history += result.token_ids + [7] * 64
+    with urllib.request.urlopen(f"{mesh.url}/server_info") as response:
+        info = json.load(response)
+    assert [state["generated_tokens"] for state in info["internal_states"]] == [36, 36]
+    assert "127.0.0.1" not in info["redis_url"]
+
+
+@pytest.mark.parametrize("service", BEHIND_GATEWAY)
+def test_a_spare_takes_over_from_a_killed_service(mesh, traffic, service):
+    before = {each["pid"] for each in mesh.status()["members"]}
+    pid = pids(mesh, service, replica="" if service == "tokenizer" else busy_replica(mesh))[0]
+    os.kill(pid, signal.SIGKILL)
+    assert code_of(f"{mesh.url}/ready") == 200
+    traffic.wait_for_all()
+    wait_until(lambda: pid not in pids(mesh, service))
+    wait_until(lambda: len(pids(mesh, service)) == 2)
+    assert before - {each["pid"] for each in mesh.status()["members"]} == {pid}
+
+
+@pytest.mark.parametrize("service", BEHIND_GATEWAY)
+def test_streams_wait_while_a_frozen_service_and_its_spare_are_replaced(mesh, traffic, service):
+    before = {each["pid"] for each in mesh.status()["members"]}
+    for pid in (frozen := set(pids(mesh, service))):
+        os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: pids(mesh, service, state="unresponsive"))
+    wait_until(lambda: code_of(f"{mesh.url}/ready") == 503)
+    assert code_of(f"{mesh.url}/live") == 200
+    with grpc.insecure_channel(mesh.grpc_address) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service="liveness")
+        )
+    assert answer.status == answer.SERVING
+    wait_until_whole(mesh)
+    traffic.wait_for_all()
+    assert before - {each["pid"] for each in mesh.status()["members"]} == frozen
+
+
+def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic):
+    name = busy_replica(mesh)
+    (other,) = replicas(mesh.url).keys() - {name}
+    with grpc.insecure_channel(mesh.grpc_address) as channel:
+        admin = admin_pb2_grpc.AdminStub(channel)
+        status = admin.Drain(admin_pb2.DrainRequest(replica=name))
+        assert [(r.state, r.sequences) for r in status.replicas if r.name == name] == [
+            ("drained", 0)
+        ]
+        assert {each.state for each in status.members if each.replica == name} == {"drained"}
+        for refused, cause in (other, "no other is ready"), ("typo", name):
+            with pytest.raises(grpc.RpcError, match=cause):
+                admin.Drain(admin_pb2.DrainRequest(replica=refused))
+
+    (worker,) = pids(mesh, "worker", replica=other)
+    redis.stop()
+    assert "Redis" in wait_until(lambda: mesh.status()["store_error"])
+    assert pids(mesh, "worker", state="unknown")
+    assert "Redis" in command("drain", name, "--undo", "--url", mesh.url).stderr
+    os.kill(worker, signal.SIGKILL)  # The drained one stands in, and all recovers without Redis.
+    wait_until(lambda: replicas(mesh.url)[name][1])
+    wait_until(lambda: replicas(mesh.url)[other][0] == "ready", 90)
+    traffic.wait_for_all()
+
+    redis.start()
+    wait_until(lambda: len(pids(mesh, "worker", state="ready")) == 1)
+    assert replicas(mesh.url)[name] == ("drained", 0)
+    assert f"{name} is ready" in command("drain", name, "--undo", "--url", mesh.url).stdout
+    wait_until(lambda: replicas(mesh.url)[name][1])
+
+
+def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, redis, traffic):
+    port, grpc_port = free_ports(2)
+    second = f"http://127.0.0.1:{port}"
+    flags = {"worker": [model, *WORKER_FLAGS], "scheduler": [], "detokenizer": [model]}
+    with ExitStack() as stack:
+
+        def start(service):
+            return stack.enter_context(alone(service, *flags[service], *shared, "--replica=new"))
+
+        def wait_until_used():
+            wait_until(lambda: replicas(mesh.url).get("new", ("", 0))[1], 90)
+
+        stack.enter_context(alone("gateway", f"--port={port}", f"--grpc-port={grpc_port}", *shared))
+        new = {service: start(service) for service in REPLICA_SERVICES}
+        wait_until_used()
+        wait_until(lambda: [state for state, _ in replicas(second).values()] == ["ready"] * 3)
+        with Client(f"127.0.0.1:{grpc_port}") as client:
+            assert len(client.generate("Hello", max_tokens=3, ignore_eos=True).token_ids) == 3
+
+        # A drain reaches the other gateway, and both tell a Redis that has lost it.
+        assert command("drain", "new", "--url", second).returncode == 0
+        wait_until(lambda: replicas(mesh.url)["new"] == ("drained", 0))
+        redis.stop()
+        redis.start()
+        wait_until(lambda: len(status_of(second)["members"]) == 13)
+        assert replicas(second)["new"] == ("drained", 0)
+        assert command("drain", "new", "--undo", "--url", second).returncode == 0
+
+        successor = start("worker")
+        assert new["worker"].wait(90) == 1
+        assert f"process {successor.pid} " in new["worker"].stderr.read().splitlines()[-1]
+        assert pids(mesh, "worker", replica="new") == [successor.pid]
+        wait_until_used()
+
+        successor.terminate()
+        wait_until(lambda: pids(mesh, "worker", state="draining") == [successor.pid])
+        assert replicas(mesh.url)["new"][1] == 0
+        assert successor.wait(15) == 0
+        assert "replica new has no worker" in command("status", "--url", second).stderr
+        for service in "scheduler", "detokenizer":
+            new[service].terminate()
+            assert "Traceback" not in new[service].stderr.read()
+        wait_until(lambda: "new" not in replicas(mesh.url))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_gateway_is_replaced(mesh, fault):
+    wait_until_whole(mesh)
+    (pid,) = pids(mesh, "gateway")
+    os.kill(pid, fault)
+    wait_until(lambda: not psutil.pid_exists(pid))
+    wait_until_whole(mesh)
