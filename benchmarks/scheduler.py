@@ -97,6 +97,18 @@ def measure_core() -> None:
         time_core(core, orders([(prefix + tokens(64), 4)]))
         print(f"256 on one prefix, {policy}:", time_core(core, shared))
     print("256 of 512 tokens:", time_core(Scheduler(Settings(), MODEL, CAPACITY), steady))
+    for tenants in (1, 2, 64):
+        rivals = orders(
+            [(tokens(rng.randint(100, 1024)), rng.randint(64, 192)) for _ in range(768)]
+        )
+        for order in rivals:
+            order.tenant = str(order.id % tenants)
+        capacity = Capacity(page_size=64, num_pages=8192, num_slots=256, max_feed_tokens=8192)
+        core = Scheduler(Settings(), MODEL, capacity)
+        print(f"768 of {tenants} tenants in 256 slots:", time_core(core, rivals))
+    began = time.thread_time()
+    list(core.list_prefixes(report := pb.Prefixes()))
+    print(f"{len(report.digests) // 4} digests: {(time.thread_time() - began) * 1e3:.1f} ms")
     for pages in (8192, 2048, 512):
         capacity = Capacity(page_size=64, num_pages=pages, num_slots=512, max_feed_tokens=8192)
         core = Scheduler(Settings(), MODEL, capacity)

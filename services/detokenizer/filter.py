@@ -1,6 +1,7 @@
 """The detokenizer's core, with no I/O: orders pass to the right, and tokens to the left as text."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
 from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_INTERRUPTED, Ended, Orders, Progress, Updates
@@ -44,11 +45,25 @@ class Filter:
         """If so, `release` has work to do once the budget has grown."""
         return bool(self._waiting)
 
+    @property
+    def has_stops(self) -> bool:
+        """If so, a token can cost `translate` far more than usual."""
+        return bool(self._with_stops)
+
     def forward(self, orders: TextOrders) -> Orders:
-        onward = Orders(cancels=orders.cancels, commands=orders.commands)
+        for _ in self.forward_in_pieces(orders, onward := Orders()):
+            pass
+        return onward
+
+    def forward_in_pieces(self, orders: TextOrders, onward: Orders) -> Iterator[None]:
+        """Fill `onward`. Where this yields, updates may be translated."""
+        onward.cancels.extend(orders.cancels)
+        onward.commands.extend(orders.commands)
         for submit in orders.submits:
             try:
                 sequence = Sequence(submit, self._pieces, self._hidden_size)
+                if submit.sequence.output:
+                    yield from sequence.replay(submit)
             except Exception as error:
                 raise SequenceError(submit.sequence.id) from error
             self._live[sequence.id] = sequence
@@ -57,7 +72,6 @@ class Filter:
             onward.submits.append(submit.sequence)
         for sequence_id in orders.cancels:
             self._forget(sequence_id)
-        return onward
 
     def translate(self, updates: Updates, now: float) -> tuple[TextUpdates, list[int]]:
         """What to tell the gateway, and the sequences that met a stop string."""

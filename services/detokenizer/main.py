@@ -24,6 +24,8 @@ from radixmesh.startup import freeze_heap, phase
 
 log = logging.getLogger(__name__)
 
+_STEPS_AT_ONCE = 4
+
 
 class Relay:
     """Moves one link's frames through its filter."""
@@ -38,23 +40,26 @@ class Relay:
 
     async def pass_orders(self, frames: AsyncIterator[TextOrders]) -> None:
         async for orders in frames:
-            if any(submit.sequence.continued for submit in orders.submits):
-                # Replaying many long outputs in one go would look like a freeze.
-                for submit in orders.submits:
-                    self.to_scheduler.put(self._filter.forward(TextOrders(submits=[submit])))
-                    await asyncio.sleep(0)
-                del orders.submits[:]
-            self.to_scheduler.put(self._filter.forward(orders))
+            await links.in_slices(self._filter.forward_in_pieces(orders, onward := Orders()))
+            self.to_scheduler.put(onward)
 
     async def pass_updates(self, frames: AsyncIterator[Updates]) -> None:
         async for updates in frames:
-            out, stopped = self._filter.translate(updates, time.monotonic())
-            for frame in self._filter.frames(out):
-                self.to_gateway.put(frame)
-            if stopped:
-                self.to_scheduler.put(Orders(cancels=stopped))
-            if self._filter.holds_tokens:
-                self._holding.set()
+            # A backlog that was screened in one go could look like a freeze.
+            while self._filter.has_stops and len(updates.progress) > _STEPS_AT_ONCE:
+                self._translate(Updates(progress=updates.progress[:_STEPS_AT_ONCE]))
+                del updates.progress[:_STEPS_AT_ONCE]
+                await asyncio.sleep(0)
+            self._translate(updates)
+
+    def _translate(self, updates: Updates) -> None:
+        out, stopped = self._filter.translate(updates, time.monotonic())
+        for frame in self._filter.frames(out):
+            self.to_gateway.put(frame)
+        if stopped:
+            self.to_scheduler.put(Orders(cancels=stopped))
+        if self._filter.holds_tokens:
+            self._holding.set()
 
     async def release_held(self) -> None:
         """Steps release what waits. This does it when they are long, or have stopped."""

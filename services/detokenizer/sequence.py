@@ -1,5 +1,7 @@
 """One sequence in the detokenizer: tokens in, chunks out."""
 
+from collections.abc import Iterator
+
 from radixmesh.arrays import unpack
 from radixmesh.mesh.v1.common_pb2 import TokenLogprobs
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextSequence, TextUpdates
@@ -12,6 +14,8 @@ from radixmesh.mesh.v1.scheduler_pb2 import (
 from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.detokenizer.readouts import Readouts, Scorer
 from radixmesh.services.detokenizer.text import Stops, TextStream
+
+_REPLAYED_AT_ONCE = 4096
 
 
 class Sequence:
@@ -48,10 +52,16 @@ class Sequence:
         self._text = ""
         self._scored: list[ScoredToken] = []
         self._replayed_text = ""
-        if output := sequence.output:
-            texts = [self._stream.feed((token_id,)) for token_id in unpack(output).tolist()]
-            if options.tell_replayed_text:
-                self._replayed_text = "".join(texts)
+
+    def replay(self, submit: TextSequence) -> Iterator[None]:
+        """Take the tokens whose text was sent before. With stop patterns, that can take long."""
+        token_ids, texts = unpack(submit.sequence.output).tolist(), []
+        size = 1 if self.has_stops else _REPLAYED_AT_ONCE
+        for begin in range(0, len(token_ids), size):
+            texts.append(self._stream.feed(token_ids[begin : begin + size]))
+            yield
+        if submit.options.tell_replayed_text:
+            self._replayed_text = "".join(texts)
 
     def read(self) -> None:
         """Turn the new tokens into text. A stop string ends the sequence and drops what follows."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import grpc
@@ -133,6 +134,29 @@ def test_only_the_silent_service_is_blamed(monkeypatch, caplog, service, frame):
     said = asyncio.run(run())
     names = ["worker", "scheduler", "detokenizer"]
     assert [name for name in names if f"the {name} was silent" in said] == [service]
+
+
+def test_a_long_replay_through_stop_patterns_lets_the_heart_beat(monkeypatch):
+    beats, screened = [], []
+    beat = links.Outbox.beat
+    monkeypatch.setattr(
+        links.Outbox, "beat", lambda box, empty: beat(box, lambda: beats.append(1) or empty())
+    )
+
+    def screen(stops, new):
+        time.sleep(0.002)
+        screened.append(len(beats))
+        return new
+
+    monkeypatch.setattr(text.Stops, "screen", screen)
+    submit = TextSequence(sequence=order(2, [1], 101, [1] * 100), options={"stop_patterns": ["x"]})
+
+    async def run():
+        async with replica(Worker()) as stub:
+            await ask(stub, TextOrders(submits=[submit]), lambda frame: frame.chunks)
+
+    asyncio.run(run())
+    assert screened[0] < screened[99]
 
 
 def test_the_last_words_of_an_epoch_reach_the_gateway():
