@@ -12,7 +12,7 @@ SUSPECT_AFTER = 2
 
 UNLIMITED = 1 << 30
 
-_GROWTH_SECONDS = 60.0
+_GROWTH_SECONDS = 5.0
 _MOST_GROWTH_SECONDS = 3600.0
 _DELAY_SECONDS = 0.25
 _MOST_DELAY_SECONDS = 30.0
@@ -30,9 +30,11 @@ class Allowance:
 
     def at(self, now: float) -> int:
         """A shortage may pass, so the size doubles from time to time."""
-        if now > self._grows_at:
-            self._size = min(2 * self._size, UNLIMITED)
-            self._grows_at, self._has_grown = now + self._patience, True
+        while now > self._grows_at:
+            self._size, self._has_grown = 2 * self._size, True
+            self._grows_at += self._patience
+            if self._size >= UNLIMITED:
+                self._grows_at, self._patience = math.inf, _GROWTH_SECONDS
         return self._size
 
     def shrink(self, failed_size: int, now: float) -> None:
