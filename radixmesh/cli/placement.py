@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 import os
 import socket
@@ -106,6 +107,7 @@ class Listed:
         await follow()
         while True:
             await until_first_ends(serve(dataclasses.replace(self._settings, **found)), follow())
+            gc.unfreeze()  # Or what that run loaded would stay for ever.
 
     def _find_peer(self) -> str | None:
         for member in filter(members.can_be_dialled, self._roster.members):

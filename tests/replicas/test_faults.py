@@ -24,6 +24,18 @@ from tests.support.traffic import Traffic
 BEHIND_GATEWAY = [service for service in SERVICES if service != "gateway"]
 WORKER_FLAGS = ["--device=cpu", "--dtype=float32", "--max-total-tokens=16384"]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
+# Every process imports this. The signals make its loop spin, while gRPC's own threads live on.
+SITECUSTOMIZE = """
+import signal, time
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+signal.signal(signal.SIGUSR1, lambda *_: spin(600))
+signal.signal(signal.SIGUSR2, lambda *_: spin(3))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +55,13 @@ def shared(redis):
 
 
 @pytest.fixture(scope="module")
-def mesh(model, shared):
+def mesh(model, shared, tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(
+        SITECUSTOMIZE
+    )
+    environment = ENVIRONMENT | {"PYTHONPATH": str(folder)}
     spares = ["--dp-size", 2, "--tokenizer-worker-num", 2]
-    with Mesh(model, *WORKER_FLAGS, *spares, *shared, env=ENVIRONMENT) as mesh:
+    with Mesh(model, *WORKER_FLAGS, *spares, *shared, env=environment) as mesh:
         yield mesh
         assert "Traceback" not in mesh.log()
 
@@ -163,6 +179,15 @@ def test_streams_wait_while_a_frozen_service_and_its_spare_are_replaced(mesh, tr
     wait_until_whole(mesh)
     traffic.wait_for_all()
     assert before - {each["pid"] for each in mesh.status()["members"]} == frozen
+
+
+def test_a_loop_that_spins_is_frozen_but_a_busy_worker_is_given_time(mesh, traffic):
+    stuck, busy = pids(mesh, "scheduler")[0], pids(mesh, "worker")[1]
+    os.kill(stuck, signal.SIGUSR1)
+    os.kill(busy, signal.SIGUSR2)
+    wait_until(lambda: not psutil.pid_exists(stuck))
+    wait_until_whole(mesh)
+    assert busy in pids(mesh, "worker")
 
 
 def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic):
