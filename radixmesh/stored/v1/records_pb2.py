@@ -26,7 +26,7 @@ from radixmesh.v1 import inference_pb2 as radixmesh_dot_v1_dot_inference__pb2
 from radixmesh.v1 import sessions_pb2 as radixmesh_dot_v1_dot_sessions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!radixmesh/stored/v1/records.proto\x12\x13radixmesh.stored.v1\x1a\x1cradixmesh/v1/inference.proto\x1a\x1bradixmesh/v1/sessions.proto\"\xca\x01\n\x06Record\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x13\n\x0bttl_seconds\x18\x05 \x01(\x01\x12/\n\x07session\x18\x06 \x01(\x0b\x32\x1c.radixmesh.stored.v1.SessionH\x00\x12\x31\n\x08response\x18\x07 \x01(\x0b\x32\x1d.radixmesh.stored.v1.ResponseH\x00\x42\x06\n\x04kind\"F\n\x07Session\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.radixmesh.stored.v1.Node\x12\x11\n\tbranching\x18\x02 \x01(\x08\"j\n\x04Node\x12 \n\x04turn\x18\x01 \x01(\x0b\x32\x12.radixmesh.v1.Turn\x12\x13\n\x06parent\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\tstored_at\x18\x04 \x01(\x01\x42\t\n\x07_parent\"v\n\x08Response\x12\x33\n\x10\x65\x61rlier_messages\x18\x01 \x03(\x0b\x32\x19.radixmesh.v1.ChatMessage\x12 \n\x04turn\x18\x02 \x01(\x0b\x32\x12.radixmesh.v1.Turn\x12\x13\n\x0bobject_json\x18\x03 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!radixmesh/stored/v1/records.proto\x12\x13radixmesh.stored.v1\x1a\x1cradixmesh/v1/inference.proto\x1a\x1bradixmesh/v1/sessions.proto\"\xca\x01\n\x06Record\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x13\n\x0bttl_seconds\x18\x05 \x01(\x01\x12/\n\x07session\x18\x06 \x01(\x0b\x32\x1c.radixmesh.stored.v1.SessionH\x00\x12\x31\n\x08response\x18\x07 \x01(\x0b\x32\x1d.radixmesh.stored.v1.ResponseH\x00\x42\x06\n\x04kind\"F\n\x07Session\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.radixmesh.stored.v1.Node\x12\x11\n\tbranching\x18\x02 \x01(\x08\"|\n\x04Node\x12 \n\x04turn\x18\x01 \x01(\x0b\x32\x12.radixmesh.v1.Turn\x12\x13\n\x06parent\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\tstored_at\x18\x04 \x01(\x01\x12\x10\n\x08\x62\x65gan_at\x18\x05 \x01(\x01\x42\t\n\x07_parent\"v\n\x08Response\x12\x33\n\x10\x65\x61rlier_messages\x18\x01 \x03(\x0b\x32\x19.radixmesh.v1.ChatMessage\x12 \n\x04turn\x18\x02 \x01(\x0b\x32\x12.radixmesh.v1.Turn\x12\x13\n\x0bobject_json\x18\x03 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,7 +38,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SESSION']._serialized_start=322
   _globals['_SESSION']._serialized_end=392
   _globals['_NODE']._serialized_start=394
-  _globals['_NODE']._serialized_end=500
-  _globals['_RESPONSE']._serialized_start=502
-  _globals['_RESPONSE']._serialized_end=620
+  _globals['_NODE']._serialized_end=518
+  _globals['_RESPONSE']._serialized_start=520
+  _globals['_RESPONSE']._serialized_end=638
 # @@protoc_insertion_point(module_scope)

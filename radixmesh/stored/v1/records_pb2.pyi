@@ -106,12 +106,15 @@ class Node(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     STORED_AT_FIELD_NUMBER: _builtins.int
+    BEGAN_AT_FIELD_NUMBER: _builtins.int
     parent: _builtins.int
     """The index of the turn that this one continues, which is an earlier one. Unset for a first turn."""
     model: _builtins.str
     """The served name of the model that answered. Token ids mean nothing to another."""
     stored_at: _builtins.float
     """In seconds since 1970."""
+    began_at: _builtins.float
+    """Likewise. Of two attempts at one turn, the one that began later counts."""
     @_builtins.property
     def turn(self) -> _sessions_pb2.Turn: ...
     def __init__(
@@ -121,10 +124,11 @@ class Node(_message.Message):
         parent: _builtins.int | None = ...,
         model: _builtins.str = ...,
         stored_at: _builtins.float = ...,
+        began_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "parent", b"parent", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "model", b"model", "parent", b"parent", "stored_at", b"stored_at", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "began_at", b"began_at", "model", b"model", "parent", b"parent", "stored_at", b"stored_at", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parent: _TypeAlias = _typing.Literal["parent"]  # noqa: Y015
     _WhichOneofArgType__parent: _TypeAlias = _typing.Literal["_parent", b"_parent"]  # noqa: Y015

@@ -66,7 +66,7 @@ class SessionTurn:
             raise draft.invalid("prompt", "must be a text, token ids or a chat in a session")
         self._draft, self._tenant = draft, draft.tenant.name
         self._session_id, self._expected_turn, self._branch = session_id, expected_turn, branch
-        self._node = Node(turn=Turn(id=turn_id or secrets.token_hex(16)))
+        self._node = Node(turn=Turn(id=turn_id or secrets.token_hex(16)), began_at=time.time())
         self._is_aside = False
         """A negative offset in a session that does not branch: SGLang stores no such turn."""
         if isinstance(prompt := draft.prompt, Chat):
@@ -223,7 +223,8 @@ class SessionTurn:
         ):
             return False
         if place.earlier_attempt is not None:  # it drew other tokens, and these are what was sent
-            if place.earlier_attempt != history.latest(record.session):
+            is_latest = place.earlier_attempt == history.latest(record.session)
+            if not is_latest or nodes[-1].began_at > node.began_at:
                 raise overtaken
             del nodes[-1]
         _check_count(record.session)
