@@ -24,7 +24,7 @@ def test_a_stored_response_is_the_one_that_was_sent(responses, stream):
     assert responses.retrieve(sent.id) == sent
     responses.delete(sent.id)
     for call in responses.retrieve, responses.delete:
-        with pytest.raises(openai.NotFoundError, match="response_not_found"):
+        with pytest.raises(openai.NotFoundError, match="there is no response"):
             call(sent.id)
 
 
@@ -47,7 +47,7 @@ def test_messages_carry_over_and_instructions_do_not(responses, client):
     )
     assert third.output_text == client.detokenize(ids)
     assert (third.previous_response_id, third.store) == (second.id, False)
-    with pytest.raises(openai.NotFoundError, match="previous_response_id"):
+    with pytest.raises(openai.NotFoundError, match="there is no response"):
         responses.create(model="default", input="a", previous_response_id=third.id)
 
 

@@ -27,8 +27,10 @@ from radixmesh.services.gateway.rpc import requests, responses, status
 from radixmesh.services.gateway.rpc.admin import Admin
 from radixmesh.services.gateway.rpc.batch import Batch
 from radixmesh.services.gateway.rpc.health import Health
+from radixmesh.services.gateway.rpc.sessions import Sessions
 from radixmesh.services.gateway.stream import Stream
 from radixmesh.v1 import inference_pb2 as pb
+from radixmesh.v1 import sessions_pb2
 from radixmesh.v1alpha import admin_pb2
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -46,12 +48,14 @@ def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) ->
     }
     name = _add(server, _SERVICE, service, handlers)
     admin = _add(server, admin_pb2.DESCRIPTOR.services_by_name["Admin"], Admin(directory), {})
+    described = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
+    sessions = _add(server, described, Sessions(gateway.records), {})
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
     pool = DescriptorPool()
-    for module in pb, admin_pb2, health_pb2, reflection_pb2, duration_pb2:
+    for module in pb, sessions_pb2, admin_pb2, health_pb2, reflection_pb2, duration_pb2:
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     pool.AddSerializedFile(status.DETAILS_FILE.SerializeToString())
-    names = [name, admin, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [name, sessions, admin, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server, pool)
 
 
