@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from radixmesh import Engine
-from radixmesh.client import InvalidRequestError
+from radixmesh.client import InvalidRequestError, RadixmeshError
 from tests.clients.cases import W
 from tests.support.checkpoints import tiny_model
 from tests.support.mesh import wait_until
@@ -184,3 +184,17 @@ def test_a_batch_outlives_the_gateway(engine, running):
         gateway.kill()
         assert not batch.done()
         assert [len(result["output_ids"]) for result in batch.result()] == [100] * 8
+
+
+def test_a_session_branches_from_the_turn_that_is_named(engine):
+    id = engine.open_session(1000, timeout=60)
+    first = engine.generate(None, GREEDY, [5, 6, 7], session_params={"id": id})
+    params = {"id": id, "rid": first["meta_info"]["id"]}
+    branches = engine.generate(None, GREEDY, [[8], [9]], session_params=params)
+    wholes = engine.generate(
+        None, GREEDY, [[5, 6, 7, *first["output_ids"], last] for last in (8, 9)]
+    )
+    assert [each["output_ids"] for each in branches] == [each["output_ids"] for each in wholes]
+    engine.close_session(id)
+    with pytest.raises(RadixmeshError, match="there is no session"):
+        engine.generate("a", session_params=params)

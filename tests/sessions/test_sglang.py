@@ -1,11 +1,15 @@
 """/open_session, /close_session and `session_params`."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
+from radixmesh.client import Client
 from tests.api.clients import events, open_url
-from tests.sessions.gateways import post, refused, texts, user
+from tests.sessions.gateways import KeptFront, post, refused, texts, user
 
 
 def turn(front, id, ids, name=None, count=2, **params):
@@ -113,3 +117,17 @@ def test_openai_routes_take_session_params(front, client):
     answer = post(front, "/v1/chat/completions", messages=user("a"), session_params=params)
     reply = answer["choices"][0]["message"]["content"]
     assert texts(client.get_session(params["id"])) == ["a", reply]
+
+
+def test_only_a_first_turn_begins_with_bos(smollm2, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    shutil.copyfile(smollm2 / "config.json", model / "config.json")
+    tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing("BOS $A", special_tokens=[("BOS", 1)])
+    tokenizer.save(str(model / "tokenizer.json"))
+    [a], [b] = (tokenizer.encode(text, add_special_tokens=False).ids for text in "ab")
+    with KeptFront(model, tmp_path / "store") as front, Client(front.grpc_address) as client:
+        id = client.create_session().id
+        for text in "a", "a", "b":  # the first turn is sent twice, and its id is used again
+            client.generate(text, session=id, turn_id="same", max_tokens=0)
+        assert prompt_of(front, id, [1, 20]) == [1, a, b, 20]
