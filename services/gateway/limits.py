@@ -54,6 +54,8 @@ STORED_BYTES_PER_HOUR = 1 << 30
 """That one tenant may add to the store through one gateway."""
 LEAST_STORED_BYTES = 1024
 """What a write counts as."""
+OPEN_RECORDS = 32
+"""Held at a time by turns that load their history, and again by turns that store themselves."""
 STORING_SECONDS = 10.0
 """How long a finished turn tries to be stored."""
 

@@ -97,7 +97,7 @@ def _id_in(request: web.BaseRequest) -> str:
     for name, value in request.query.items():
         if (name, value.lower()) != ("stream", "false"):
             raise unsupported(name, "a stored response comes whole, as it was first sent")
-    id, *rest = request.url.parts[3:]
+    id, *rest = request.rel_url.parts[3:]
     if any(rest):
         message = f"the route /v1/responses/ID/{'/'.join(rest)[:100]!a} is not supported"
         raise ApiError(Reason.ROUTE_NOT_FOUND, message)

@@ -4,8 +4,8 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Literal
 from weakref import WeakValueDictionary
 
@@ -34,6 +34,8 @@ class Records:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._paid_off: dict[str, float] = {}
         """By tenant, when all that it has stored will have been paid for at its hourly rate."""
+        self._room = {job: asyncio.Semaphore(limits.OPEN_RECORDS) for job in ("load", "store")}
+        self._failures = 0
         self._quiet_until = 0.0
 
     def new(self, tenant: str, id: str, ttl_seconds: float | None, param: str = "") -> Record:
@@ -92,6 +94,15 @@ class Records:
         """Spares one gateway's writers to a session their retries. Correctness needs none."""
         return self._locks.setdefault(_key("session", tenant, id), asyncio.Lock())
 
+    @asynccontextmanager
+    async def room_to(self, job: Literal["load", "store"]) -> AsyncIterator[None]:
+        """Bounds the records in memory. When the store fails, so do all that wait here."""
+        failures = self._failures
+        async with self._room[job]:
+            if self._failures != failures:
+                raise store_down()
+            yield
+
     def life(self, record: Record) -> float:
         return min(record.ttl_seconds, self._ttl_seconds)
 
@@ -101,6 +112,7 @@ class Records:
         try:
             yield
         except StoreError as error:
+            self._failures += 1
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
                 logger.warning("Sessions and stored responses are unavailable: %s", error)

@@ -49,18 +49,22 @@ class ResponseTurn:
         self._records, draft, tenant = gateway.records, self._draft, self._draft.tenant.name
         messages = self._chat.messages[:]
         if self._previous_id:
-            param = "previous_response_id"
-            record, _ = await self._records.get("response", tenant, self._previous_id, param)
-            previous = record.response
-            earlier = [*previous.earlier_messages, *history.chat_messages([previous.turn])]
-            self._response.earlier_messages.extend(earlier)
-            messages[self._instructions : self._instructions] = history.from_stored(earlier)
+            await self._load(self._previous_id)
+            earlier = history.from_stored(self._response.earlier_messages)
+            messages[self._instructions : self._instructions] = earlier
         if self._store:
             self._records.check_rate(tenant)
             check_size(self._response.ByteSize())
         chat = msgspec.structs.replace(self._chat, messages=messages)
         question = encode_request(chat, draft, self._model)
         return await gateway.tokenizer.encode(question, draft.name("prompt"))
+
+    async def _load(self, id: str) -> None:
+        tenant, earlier = self._draft.tenant.name, self._response.earlier_messages
+        async with self._records.room_to("load"):
+            record, _ = await self._records.get("response", tenant, id, "previous_response_id")
+        earlier.extend(record.response.earlier_messages)
+        earlier.extend(history.chat_messages([record.response.turn]))
 
     async def _keep(self, generation: Generation, output: Output) -> None:
         record = self._records.new(self._draft.tenant.name, generation.request.id, None)

@@ -83,8 +83,13 @@ class SessionTurn:
         return KeptGeneration(request, order, notify, self._keep)
 
     async def encode(self, gateway: Gateway) -> EncodeResponse:
-        self._records, draft, turn = gateway.records, self._draft, self._node.turn
+        self._records = gateway.records
         self._records.check_rate(self._tenant)
+        async with self._records.room_to("load"):
+            return await self._encode(gateway)
+
+    async def _encode(self, gateway: Gateway) -> EncodeResponse:
+        draft, turn = self._draft, self._node.turn
         record, _ = await self._read()
         await self._records.renew(record)
         if isinstance(prompt := draft.prompt, str | bytes):
@@ -201,7 +206,10 @@ class SessionTurn:
             history.add_reply(turn, output.text)
         else:
             turn.output_tokens.CopyFrom(pb.Tokens(ids=output.token_ids))
-        async with self._records.lock(self._tenant, self._session_id):
+        async with (
+            self._records.lock(self._tenant, self._session_id),
+            self._records.room_to("store"),
+        ):
             while True:  # each conflict is another writer's success, and the caller bounds the time
                 record, version = await self._read()
                 size = record.ByteSize()
