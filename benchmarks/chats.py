@@ -13,7 +13,7 @@ from typing import Any
 from radixmesh.client import AsyncClient
 from tests.support.mesh import ROOT, Mesh
 
-POOL_TOKENS = 65_536
+POOL_TOKENS = 32_768
 """Of both replicas together."""
 TURNS = 6
 CASES = [
@@ -21,7 +21,7 @@ CASES = [
     (16, 4, 1, 512),
     (64, 16, 16, 0),
     (64, 16, 16, 512),
-    (128, 128, 32, 512),  # More than the caches hold.
+    (64, 64, 32, 512),  # More than the caches hold.
 ]
 
 
@@ -36,7 +36,7 @@ async def hit_rate(mesh: Mesh, chats: int, at_once: int, asking: int, system_tok
             for _ in range(TURNS):
                 history += rng.choices(range(10, 10_000), k=rng.randint(32, 160))
                 async with turns:
-                    length = rng.randint(16, 64)
+                    length = rng.randint(8, 32)
                     result = await client.generate(history, max_tokens=length, ignore_eos=True)
                 cached, prompts = cached + result.usage.cached, prompts + result.usage.prompt
                 history += result.token_ids

@@ -120,17 +120,13 @@ class Fleet:
     def _rearrange(self) -> None:
         """After any change of a link or a drain, put every sequence where it now belongs."""
         # A replica that was only found in the store may be another server's, with another model.
-        own = (
-            each for each in self.peers.values() if not self._given or each.address in self._given
-        )
+        own = [each for at, each in self.peers.items() if at in (self._given or self.peers)]
         offered = [_identity(replica.model) for replica in own if replica.model]
         if offered and self._identity not in offered:
             self.fail_all("the model came back with other weights")
             self._identity = offered[0]
-        fitting = {address: each for address, each in self.peers.items() if self._fits(each)}
-        willing = {
-            address: fitting[address] for address in fitting if address not in self._draining
-        }
+        fitting = {at: each for at, each in self.peers.items() if self._fits(each)}
+        willing = {at: each for at, each in fitting.items() if at not in self._draining}
         was_ready, self.serving = self.ready, willing or fitting
         self._router.use(self.serving)
         if models := [replica.model for replica in self.serving.values() if replica.model]:
@@ -151,9 +147,8 @@ class Fleet:
             patience_ends = replica.lost_at + self._settings.recovery_timeout / 2
             waits = not replica.ready and time.monotonic() < patience_ends
             for generation in list(replica.ledger):
-                if not (
-                    waits and generation.order.sequence.interruptions >= _SUSPECT_INTERRUPTIONS
-                ):
+                suspect = generation.order.sequence.interruptions >= _SUSPECT_INTERRUPTIONS
+                if not (waits and suspect):
                     replica.ledger.cancel(generation)
                     moving.append(generation)
         if moving and self.ready:
@@ -181,16 +176,11 @@ class Fleet:
                         self._router.report_prefixes(replica.address, reply.prefixes)
                         prefixes_due = time.monotonic() + _PREFIXES_SECONDS
             elif replica.ledger and not replica.ready:
-                self._move()
+                self._move()  # A suspect's wait may be over.
             await asyncio.sleep(_LOAD_SECONDS)
 
 
 def _identity(model: ServedModel) -> object:
     """Random weights of any shape have the same id."""
-    return (
-        model.weights_id,
-        model.task,
-        model.info.architecture,
-        model.vocab_size,
-        model.hidden_size,
-    )
+    info = model.info
+    return model.weights_id, model.task, info.architecture, info.vocab_size, info.hidden_size

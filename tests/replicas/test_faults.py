@@ -227,8 +227,9 @@ def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, r
     flags = {"worker": [model, *WORKER_FLAGS], "scheduler": [], "detokenizer": [model]}
     with ExitStack() as stack:
 
-        def start(service):
-            return stack.enter_context(alone(service, *flags[service], *shared, "--replica=new"))
+        def start(service, *more):
+            own = *flags[service], *shared, "--replica=new", *more
+            return stack.enter_context(alone(service, *own))
 
         def wait_until_used():
             wait_until(lambda: replicas(mesh.url).get("new", ("", 0))[1], 90)
@@ -249,7 +250,7 @@ def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, r
         assert replicas(second)["new"] == ("drained", 0)
         assert command("drain", "new", "--undo", "--url", second).returncode == 0
 
-        successor = start("worker")
+        successor = start("worker", "--freeze-timeout=5")  # It then drains for long enough to see.
         assert new["worker"].wait(90) == 1
         assert f"process {successor.pid} " in new["worker"].stderr.read().splitlines()[-1]
         assert pids(mesh, "worker", replica="new") == [successor.pid]
