@@ -26,12 +26,13 @@ _LEASES = f"radixmesh:v{LAYOUT}:leases"
 _CONNECTIONS = 16
 
 # A write that is sent again, because its answer was lost, finds its own version.
+# HSET is the first write, as Redis holds only a script's first one to its maxmemory.
 _PUT = """
 local value, version, expected, milliseconds = unpack(ARGV)
 local current = redis.call('HGET', KEYS[1], 'version') or '0'
 if expected ~= '' and current ~= expected and current ~= version then return 0 end
-redis.call('DEL', KEYS[1])
 redis.call('HSET', KEYS[1], 'value', value, 'version', version)
+redis.call('PERSIST', KEYS[1])
 if milliseconds ~= '' then redis.call('PEXPIRE', KEYS[1], milliseconds) end
 return 1
 """

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+from redis import Redis
 
 from radixmesh.client import Client, RadixmeshError
 from tests.api.clients import fetch, open_url
@@ -83,6 +84,13 @@ def test_only_calls_that_need_the_store_fail_without_it(front):
         with refused("session_not_found"):
             client.get_session(id)
         assert client.generate([10], session=client.create_session().id, max_tokens=1).done
+
+        id = client.create_session().id
+        with Redis(port=redis.port) as admin:
+            admin.config_set("maxmemory", 1)
+        with refused("store_unavailable"):
+            client.generate([10], session=id, max_tokens=1)
+        assert (client.get_session(id).turn, client.delete_session(id)) == (0, True)
 
 
 def test_sessions_outlive_every_process(store_flags, tmp_path):

@@ -64,8 +64,8 @@ def add_reply(turn: Turn, text: str) -> None:
 
 
 def same_input(one: Turn, other: Turn) -> bool:
-    names = "id", "input_tokens", "input_messages", "continue_final_message"
-    return all(getattr(one, name) == getattr(other, name) for name in names)
+    names = "input_tokens", "input_messages", "continue_final_message"
+    return one.id == other.id and all(getattr(one, name) == getattr(other, name) for name in names)
 
 
 def from_stored(messages: Sequence[pb.ChatMessage]) -> list[Message]:
