@@ -11,7 +11,10 @@ from radixmesh.links import PROTOCOL, dial
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub
+from radixmesh.services.worker import engine
+from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.main import serve
+from radixmesh.services.worker.watch import StuckError
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import make_plans, shared_prefix_jobs
@@ -89,5 +92,25 @@ def test_a_bad_greeting_or_plan_ends_only_its_link(folder):
                 with pytest.raises(grpc.aio.AioRpcError, match=cause):
                     await read_to_end(call)
             assert await generate(*await greet(stub)) == tokens
+
+    asyncio.run(scenario())
+
+
+def test_a_worker_whose_device_never_finishes_says_so_and_exits(folder, monkeypatch):
+    monkeypatch.setattr(PlainBackend, "asynchronous", True)
+    monkeypatch.setattr(engine._Mark, "reached", lambda mark: False)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    settings = Settings(str(folder), device="cpu", worker_address=address, freeze_timeout=0.3)
+
+    async def scenario():
+        serving = asyncio.create_task(serve(settings))
+        async with dial(address) as channel:
+            call, _ = await greet(WorkerStub(channel))
+            await call.write(Plans(plans=[Plan(spans=pack([0, 0, 1, 1]), tokens=pack([1]))]))
+            while not (faults := (await call.read()).faults):
+                pass
+            assert "the device has not finished a step" in faults[0].message
+            with pytest.raises(StuckError):
+                await serving
 
     asyncio.run(scenario())
