@@ -11,7 +11,7 @@ from tests.support.mesh import ROOT
 def generate(tmp_path):
     """Replace words in a copy of the public proto, and run the generator there."""
     protos = shutil.copytree(ROOT / "protos", tmp_path / "protos")
-    for package in "v1", "mesh/v1", "stored/v1":
+    for package in "v1", "v1alpha", "mesh/v1", "stored/v1":
         (tmp_path / "radixmesh" / package).mkdir(parents=True)
 
     def run(old, new):
