@@ -9,9 +9,15 @@ import grpc
 
 from radixmesh.client import errors, requests
 from radixmesh.client.batch import MAX_OPEN, Batch, Update
-from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
+from radixmesh.client.gateways import (
+    DEFAULT_ADDRESS,
+    RECOVERY_SECONDS,
+    Gateways,
+    Route,
+    channel_options,
+)
 from radixmesh.client.requests import Input, Options, Prompt, Request
-from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.client.results import Chunk, Result, add_response, check_done, resume
 from radixmesh.client.sessions import Stub
 from radixmesh.v1 import inference_pb2 as pb
 from radixmesh.v1.sessions_pb2 import Session
@@ -48,18 +54,19 @@ class AsyncClient:
         self,
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
+        api_key: str | None = None,
         timeout: float | None = None,
+        recovery_timeout: float = RECOVERY_SECONDS,
         metadata: Mapping[str, str] | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._gateways = Gateways(addresses, timeout, metadata)
+        self._gateways = Gateways(addresses, timeout, metadata, api_key, recovery_timeout)
         self._credentials = credentials
         self._channels: list[grpc.aio.Channel] = []
         self._stubs: dict[str, Any] = {}
-        self._closed = False
 
     async def aclose(self) -> None:
-        self._closed = True
+        self._gateways.closed = True
         for channel in self._channels:
             await channel.close()
 
@@ -115,7 +122,7 @@ class AsyncClient:
                         yield update
                 return
             except grpc.RpcError as error:
-                route.failed(error, batch.started)
+                await asyncio.sleep(route.failed(error, batch.started))
                 batch.reopen()
 
     async def embed(
@@ -124,16 +131,22 @@ class AsyncClient:
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        priority: int = 0,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
-        request = requests.embedding(inputs, dimensions, truncate)
+        request = requests.embedding(inputs, dimensions, truncate, priority)
         response: pb.EmbedResponse = await self._call("Embed", request, timeout)
         return response
 
     async def classify(
-        self, inputs: Iterable[Input], *, truncate: bool = False, timeout: float | None = None
+        self,
+        inputs: Iterable[Input],
+        *,
+        truncate: bool = False,
+        priority: int = 0,
+        timeout: float | None = None,
     ) -> pb.ClassifyResponse:
-        request = requests.classification(inputs, truncate)
+        request = requests.classification(inputs, truncate, priority)
         response: pb.ClassifyResponse = await self._call("Classify", request, timeout)
         return response
 
@@ -198,7 +211,7 @@ class AsyncClient:
         return bool(response.existed)
 
     def _stub(self, address: str) -> Any:
-        if self._closed:
+        if self._gateways.closed:
             raise ValueError("the client is closed")
         if address not in self._stubs:
             options = channel_options(address)
@@ -214,9 +227,12 @@ class AsyncClient:
         route = self._gateways.route(timeout)
         for address in route:
             try:
-                return await getattr(self._stub(address), method)(request, **route.arguments())
+                response = await getattr(self._stub(address), method)(request, **route.arguments())
             except grpc.RpcError as error:
-                route.failed(error)
+                await asyncio.sleep(route.failed(error))
+            else:
+                route.answered()
+                return response
 
     async def _chunks(
         self, request: pb.GenerateRequest, result: Result, timeout: float | None
@@ -226,12 +242,16 @@ class AsyncClient:
             call = self._stub(address).Generate(request, **route.arguments())
             try:
                 while (response := await call.read()) is not grpc.aio.EOF:
+                    route.answered()
                     for chunk in add_response(result, response):
                         yield chunk
                 check_done(result)
                 return
             except grpc.RpcError as error:
-                route.failed(error, result.started)
+                if result.done:
+                    return
+                await asyncio.sleep(route.failed(error, result.started))
+                resume(request, result)
             finally:
                 call.cancel()
 
@@ -258,6 +278,7 @@ class AsyncClient:
                 if (message := await call.read()) is grpc.aio.EOF:
                     raise errors.cut_off("the stream ended before the batch did")
                 for update in batch.receive(message):
+                    route.answered()
                     yield update
         finally:
             outbox.put_nowait(None)

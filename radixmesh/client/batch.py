@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from radixmesh.client import errors, requests
 from radixmesh.client.errors import RadixmeshError
 from radixmesh.client.requests import Options, Prompt, Request
-from radixmesh.client.results import Chunk, Result, add_response
+from radixmesh.client.results import Chunk, Result, add_response, resume
 from radixmesh.v1 import inference_pb2 as pb
 
 MAX_OPEN = 2048
@@ -63,8 +63,11 @@ class Batch:
         self._window = float(max_open)
         self._open: dict[str, _Entry] = {}
         self._again: deque[_Entry] = deque()
-        self.started = False
-        """Whether the server has answered."""
+
+    @property
+    def started(self) -> bool:
+        """Whether a prompt that has not ended has output."""
+        return any(entry.result.started for entry in self._open.values())
 
     @property
     def running(self) -> bool:
@@ -88,7 +91,6 @@ class Batch:
             yield message
 
     def receive(self, message: pb.GenerateBatchResponse) -> Iterator[Update]:
-        self.started = True
         for response in message.responses:
             if response.HasField("error"):
                 yield from self._refused(response.request_id, errors.from_batch(response.error))
@@ -107,7 +109,9 @@ class Batch:
 
     def _next(self) -> _Entry | Update | None:
         if self._again:
-            return self._again.popleft()
+            entry = self._again.popleft()
+            resume(entry.request, entry.result)
+            return entry
         for position, prompt in self._prompts:
             try:
                 request = requests.generation(prompt, self._options)
@@ -123,8 +127,13 @@ class Batch:
     def _refused(self, request_id: str, error: RadixmeshError) -> Iterator[Update]:
         if request_id not in self._open:  # The server cuts an id that is too long.
             request_id = next(each for each in self._open if each.startswith(request_id))
-        entry = self._open.pop(request_id)
-        if error.code == "overloaded" and not (entry.sent_alone or entry.result.started):
+        entry = self._open[request_id]
+        crowded = error.code == "overloaded" and not entry.sent_alone
+        waits = entry.result.started and error.retry_after is not None and not crowded
+        if error.code == "unavailable" or waits:
+            raise errors.SetbackError(error)
+        del self._open[request_id]
+        if crowded:
             # The batch itself may have filled the queue: keep no more open than the server took.
             self._window = max(min(len(self._open), self._window), 1)
             self._again.append(entry)

@@ -10,6 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from radixmesh.v1 import inference_pb2 as pb
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
+_BROKEN_STREAM = "RST_STREAM", "Stream removed", "error from Core"
 
 
 class RadixmeshError(Exception):
@@ -26,6 +27,10 @@ class RadixmeshError(Exception):
 
 class InvalidRequestError(RadixmeshError, ValueError):
     """The request is at fault, so it is no use sending it again."""
+
+
+class SetbackError(grpc.RpcError):
+    """One request's error, after which its whole batch waits or tries another gateway."""
 
 
 def failure(
@@ -47,11 +52,23 @@ def cut_off(what: str) -> RadixmeshError:
 
 def from_batch(error: pb.Error) -> RadixmeshError:
     status = _STATUSES.get(error.code, grpc.StatusCode.UNKNOWN)
-    return failure(status, error.message, error.reason, error.param)
+    refusal = failure(status, error.message, error.reason, error.param)
+    refusal.retry_after = error.retry_seconds if error.HasField("retry_seconds") else None
+    return refusal
+
+
+def is_outage(error: RadixmeshError) -> bool:
+    """Whether the gateway is gone, or going. gRPC has several ways to say so."""
+    if error.code in ("internal", "unknown"):
+        return any(sign in str(error) for sign in _BROKEN_STREAM)
+    return error.code in ("unavailable", "cancelled")
 
 
 def from_call(call: Any, address: str) -> RadixmeshError:
     """`call` is the RpcError of either of gRPC's APIs."""
+    if isinstance(call, SetbackError):
+        refusal: RadixmeshError = call.args[0]
+        return refusal
     status = dict(iter(call.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
     details = {
         _field(each, 1).rpartition(b"/")[2]: _field(each, 2) for each in _repeated(status, 3)

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     request_id: str | None
     n: int | None
     cache_salt: str | None
+    priority: int | None
 
     temperature: float | None
     top_p: float | None
@@ -87,7 +88,7 @@ class Options(TypedDict, total=False):
 
 
 FIELDS = {
-    **{name: name for name in ("model", "request_id", "n", "cache_salt", "logprobs")},
+    **{name: name for name in ("model", "request_id", "n", "cache_salt", "priority", "logprobs")},
     **{field.name: f"sampling.{field.name}" for field in pb.Sampling.DESCRIPTOR.fields},
     **{field.name: f"output.{field.name}" for field in pb.OutputOptions.DESCRIPTOR.fields},
     "max_tokens": "stopping.max_tokens",
@@ -142,14 +143,20 @@ def check_names(options: Options) -> None:
         raise TypeError(f"there is no option {min(unknown)}: choose from {', '.join(FIELDS)}")
 
 
-def embedding(inputs: Iterable[Input], dimensions: int | None, truncate: bool) -> pb.EmbedRequest:
+def embedding(
+    inputs: Iterable[Input], dimensions: int | None, truncate: bool, priority: int
+) -> pb.EmbedRequest:
     converted = _inputs(inputs)
     with _blaming("dimensions"):
-        return pb.EmbedRequest(inputs=converted, dimensions=dimensions, truncate=truncate)
+        request = pb.EmbedRequest(inputs=converted, dimensions=dimensions, truncate=truncate)
+    with _blaming("priority"):
+        request.priority = priority
+    return request
 
 
-def classification(inputs: Iterable[Input], truncate: bool) -> pb.ClassifyRequest:
-    return pb.ClassifyRequest(inputs=_inputs(inputs), truncate=truncate)
+def classification(inputs: Iterable[Input], truncate: bool, priority: int) -> pb.ClassifyRequest:
+    with _blaming("priority"):
+        return pb.ClassifyRequest(inputs=_inputs(inputs), truncate=truncate, priority=priority)
 
 
 def tokenizing(

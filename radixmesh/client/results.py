@@ -42,6 +42,7 @@ class Result:
     prompt_hidden_states: list[list[float]] = field(default_factory=list)
     seed: int = 0
     fingerprint: str = ""
+    resume_token: bytes = field(default=b"", repr=False)
     usage: pb.Usage = field(default_factory=pb.Usage)
     timings: pb.Timings = field(default_factory=pb.Timings)
     started: bool = False
@@ -70,6 +71,7 @@ def add_response(result: Result, response: pb.GenerateResponse) -> list[Chunk]:
         started = response.started
         result.started, result.request_id = True, response.request_id
         result.seed, result.fingerprint = started.seed, started.fingerprint
+        result.resume_token = started.resume_token
         result.usage.prompt = started.prompt_tokens
     if response.HasField("prompt_logprobs"):
         result.prompt_logprobs += response.prompt_logprobs.entries
@@ -82,6 +84,23 @@ def add_response(result: Result, response: pb.GenerateResponse) -> list[Chunk]:
         result.timings.CopyFrom(response.timings)
         result.done = True
     return chunks
+
+
+def resume(request: pb.GenerateRequest, result: Result) -> None:
+    """Make `request` ask for what `result` still lacks."""
+    if not result.started:
+        return
+    request.request_id = result.request_id
+    request.resume.CopyFrom(
+        pb.Resume(
+            token=result.resume_token,
+            prompt_logprobs_received=len(result.prompt_logprobs),
+            prompt_hidden_states_received=len(result.prompt_hidden_states),
+        )
+    )
+    for each in result.choices:
+        finished = each.finish_reason is not None
+        request.resume.choices.add(index=each.index, token_ids=each.token_ids, finished=finished)
 
 
 def check_done(result: Result) -> None:

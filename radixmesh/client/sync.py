@@ -1,5 +1,6 @@
 """The blocking client. It uses no event loop, and threads may share it."""
 
+import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from queue import SimpleQueue
@@ -9,9 +10,15 @@ import grpc
 
 from radixmesh.client import errors, requests
 from radixmesh.client.batch import MAX_OPEN, Batch, Update
-from radixmesh.client.gateways import DEFAULT_ADDRESS, Gateways, Route, channel_options
+from radixmesh.client.gateways import (
+    DEFAULT_ADDRESS,
+    RECOVERY_SECONDS,
+    Gateways,
+    Route,
+    channel_options,
+)
 from radixmesh.client.requests import Input, Options, Prompt, Request
-from radixmesh.client.results import Chunk, Result, add_response, check_done
+from radixmesh.client.results import Chunk, Result, add_response, check_done, resume
 from radixmesh.client.sessions import Stub
 from radixmesh.v1 import inference_pb2 as pb
 from radixmesh.v1.sessions_pb2 import Session
@@ -44,19 +51,23 @@ class Stream:
 class Client:
     """Calls take turns among `addresses`, and pass over a gateway that is down.
 
-    `timeout` is each call's default, in seconds from its start to its end. `metadata` goes with
-    every call, and `credentials` turn on TLS.
+    If a gateway dies or freezes, its calls go on from where they were, on the next one that
+    answers within `recovery_timeout` seconds. `api_key` is $RADIXMESH_API_KEY by default. `timeout`
+    is each call's default, in seconds from its start to its end. `metadata` goes with every call,
+    and `credentials` turn on TLS.
     """
 
     def __init__(
         self,
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
+        api_key: str | None = None,
         timeout: float | None = None,
+        recovery_timeout: float = RECOVERY_SECONDS,
         metadata: Mapping[str, str] | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._gateways = Gateways(addresses, timeout, metadata)
+        self._gateways = Gateways(addresses, timeout, metadata, api_key, recovery_timeout)
         self._channels = {
             address: grpc.secure_channel(address, credentials, channel_options(address))
             if credentials
@@ -67,6 +78,7 @@ class Client:
 
     def close(self) -> None:
         """Cancels the requests that still run."""
+        self._gateways.closed = True
         for channel in self._channels.values():
             channel.close()
 
@@ -123,7 +135,7 @@ class Client:
                 yield from self._updates(batch, address, route)
                 return
             except grpc.RpcError as error:
-                route.failed(error, batch.started)
+                time.sleep(route.failed(error, batch.started))
                 batch.reopen()
 
     def embed(
@@ -132,17 +144,23 @@ class Client:
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        priority: int = 0,
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
-        request = requests.embedding(inputs, dimensions, truncate)
+        request = requests.embedding(inputs, dimensions, truncate, priority)
         response: pb.EmbedResponse = self._call("Embed", request, timeout)
         return response
 
     def classify(
-        self, inputs: Iterable[Input], *, truncate: bool = False, timeout: float | None = None
+        self,
+        inputs: Iterable[Input],
+        *,
+        truncate: bool = False,
+        priority: int = 0,
+        timeout: float | None = None,
     ) -> pb.ClassifyResponse:
         """To rerank, classify pairs of a query and a document."""
-        request = requests.classification(inputs, truncate)
+        request = requests.classification(inputs, truncate, priority)
         response: pb.ClassifyResponse = self._call("Classify", request, timeout)
         return response
 
@@ -214,9 +232,12 @@ class Client:
         route = self._gateways.route(timeout)
         for address in route:
             try:
-                return getattr(self._stubs[address], method)(request, **route.arguments())
+                response = getattr(self._stubs[address], method)(request, **route.arguments())
             except grpc.RpcError as error:
-                route.failed(error)
+                time.sleep(route.failed(error))
+            else:
+                route.answered()
+                return response
 
     def _chunks(
         self, request: pb.GenerateRequest, result: Result, timeout: float | None
@@ -226,10 +247,14 @@ class Client:
             call: Any = self._stubs[address].Generate(request, **route.arguments())
             try:
                 for response in call:
+                    route.answered()
                     yield from add_response(result, response)
                 return check_done(result)
             except grpc.RpcError as error:
-                route.failed(error, result.started)
+                if result.done:
+                    return
+                time.sleep(route.failed(error, result.started))
+                resume(request, result)
             finally:
                 call.cancel()
 
@@ -247,7 +272,9 @@ class Client:
                     return
                 if (message := next(call, None)) is None:
                     raise errors.cut_off("the stream ended before the batch did")
-                yield from batch.receive(message)
+                for update in batch.receive(message):
+                    route.answered()
+                    yield update
         finally:
             outbox.put(None)
             call.cancel()

@@ -2,10 +2,10 @@
 
 import { randomUUID } from "node:crypto";
 import { BinaryWriter, WireType } from "@bufbuild/protobuf/wire";
-import { invalid, RadixmeshError } from "./errors.js";
+import { fromBatch, invalid, RadixmeshError, Setback } from "./errors.js";
 import type * as pb from "./generated/radixmesh/v1/inference.js";
 import { generation, type Options, type Prompt, type Request } from "./requests.js";
-import { addResponse, type Chunk, Result } from "./results.js";
+import { addResponse, type Chunk, Result, resumed } from "./results.js";
 
 /** Enough to keep a GPU full, and well within a server's default queue. */
 const MAX_OPEN = 2048;
@@ -34,8 +34,6 @@ interface Entry {
 
 /** Takes prompts only as there is room for them, so there may be any number. */
 export class Batch {
-  /** Whether the server has answered. */
-  started = false;
   readonly #prompts: Iterator<Prompt | Request>;
   readonly #options: Options;
   readonly #maxOpen: number;
@@ -51,6 +49,11 @@ export class Batch {
     this.#prompts = prompts[Symbol.iterator]();
     this.#options = options;
     this.#maxOpen = this.#window = maxOpen;
+  }
+
+  /** Whether a prompt that has not ended has output. */
+  get started(): boolean {
+    return [...this.#open.values(), ...this.#again].some((entry) => entry.result.started);
   }
 
   /** After `advance`, false means that the batch has ended. */
@@ -72,8 +75,9 @@ export class Batch {
       }
       entry.sentAlone = this.#window < 2;
       this.#open.set(entry.id, entry);
-      writer.tag(SUBMITS_FIELD, WireType.LengthDelimited).bytes(entry.request);
-      if ((size += entry.request.length) >= MESSAGE_BYTES) {
+      const request = resumed(entry.request, entry.result);
+      writer.tag(SUBMITS_FIELD, WireType.LengthDelimited).bytes(request);
+      if ((size += request.length) >= MESSAGE_BYTES) {
         send(Buffer.from(writer.finish()));
         size = 0;
       }
@@ -82,26 +86,23 @@ export class Batch {
   }
 
   *receive(message: pb.GenerateBatchResponse): Generator<Update> {
-    this.started = true;
     for (const response of message.responses) {
-      const { requestId: id, error: refusal } = response;
+      const id = response.requestId;
+      const error = response.error && fromBatch(response.error);
       // The server cuts an id that is too long.
       const entry =
         this.#open.get(id) ?? [...this.#open.values()].find((each) => each.id.startsWith(id))!;
       const { position, result } = entry;
       const chunks = addResponse(result, response);
-      if (refusal || result.done) this.#open.delete(entry.id);
-      if (refusal?.reason === "overloaded" && !entry.sentAlone && !result.started) {
+      const crowded = error?.code === "overloaded" && !entry.sentAlone;
+      const waits = result.started && error?.retryAfterMs !== undefined && !crowded;
+      if (error && (error.code === "unavailable" || waits)) throw new Setback(error);
+      if (error || result.done) this.#open.delete(entry.id);
+      if (crowded) {
         // The batch itself may have filled the queue: keep no more open than the server took.
         this.#window = Math.max(Math.min(this.#open.size, this.#window), 1);
         this.#again.push(entry);
-      } else if (refusal) {
-        const error = new RadixmeshError(
-          refusal.code,
-          refusal.message,
-          refusal.reason,
-          refusal.param,
-        );
+      } else if (error) {
         yield { position, result, chunks, error, done: true };
       } else {
         if (result.done) this.#window = Math.min(this.#window + 1 / this.#window, this.#maxOpen);

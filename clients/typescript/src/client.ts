@@ -1,11 +1,11 @@
 import { Batch, type Update } from "./batch.js";
 import { cutOff } from "./errors.js";
-import { type CallOptions, type ClientOptions, Gateways } from "./gateways.js";
+import { type CallOptions, type ClientOptions, Gateways, isStatus } from "./gateways.js";
 import * as pb from "./generated/radixmesh/v1/inference.js";
 import * as sessions from "./generated/radixmesh/v1/sessions.js";
 import * as requests from "./requests.js";
 import type { Input, Message, Options, Prompt, Request, TokenIds } from "./requests.js";
-import { addResponse, type Chunk, Result } from "./results.js";
+import { addResponse, type Chunk, Result, resumed } from "./results.js";
 
 export type { CallOptions, ClientOptions };
 
@@ -26,7 +26,7 @@ const asIs = (encoded: Buffer) => encoded;
 /** Cancelling a stream emits an error, which nobody is left to read. */
 const ignore = () => {};
 
-/** Calls take turns among the addresses, and pass over a gateway that is down. */
+/** Calls take turns among the addresses. If a gateway dies or freezes, they go on elsewhere. */
 export class Client {
   readonly #gateways: Gateways;
 
@@ -56,12 +56,18 @@ export class Client {
     const chunks = this.#gateways.call(
       { timeoutMs, signal },
       (channel, ...rest) =>
-        channel.makeServerStreamRequest(path, asIs, decode, request, ...rest).on("error", ignore),
+        channel
+          .makeServerStreamRequest(path, asIs, decode, resumed(request, result), ...rest)
+          .on("error", ignore),
       async function* (call) {
-        for await (const response of call) yield* addResponse(result, response);
+        try {
+          for await (const response of call) yield* addResponse(result, response);
+        } catch (thrown) {
+          if (!(result.done && isStatus(thrown))) throw thrown;
+        }
         if (!result.done) throw cutOff("the stream ended before the request did");
       },
-      () => !result.started,
+      () => result.started,
     );
     return Object.assign(chunks, { result });
   }
@@ -109,7 +115,7 @@ export class Client {
           next = messages.next();
         }
       },
-      () => !batch.started,
+      () => batch.started,
     );
   }
 
@@ -118,19 +124,20 @@ export class Client {
     {
       dimensions,
       truncate,
+      priority,
       ...call
-    }: { dimensions?: number; truncate?: boolean } & CallOptions = {},
+    }: { dimensions?: number; truncate?: boolean; priority?: number } & CallOptions = {},
   ): Promise<pb.EmbedResponse> {
-    const fields = () => ({ inputs: requests.toInputs(inputs), dimensions, truncate });
+    const fields = () => ({ inputs: requests.toInputs(inputs), dimensions, truncate, priority });
     return this.#unary(METHODS.embed, requests.encode("inputs", pb.EmbedRequest, fields), call);
   }
 
   /** To rerank, classify pairs of a query and a document. */
   async classify(
     inputs: readonly Input[],
-    { truncate, ...call }: { truncate?: boolean } & CallOptions = {},
+    { truncate, priority, ...call }: { truncate?: boolean; priority?: number } & CallOptions = {},
   ): Promise<pb.ClassifyResponse> {
-    const fields = () => ({ inputs: requests.toInputs(inputs), truncate });
+    const fields = () => ({ inputs: requests.toInputs(inputs), truncate, priority });
     return this.#unary(
       METHODS.classify,
       requests.encode("inputs", pb.ClassifyRequest, fields),

@@ -2,6 +2,7 @@
 
 import { BinaryReader, WireType } from "@bufbuild/protobuf/wire";
 import { type ServiceError, status as Status } from "@grpc/grpc-js";
+import type * as pb from "./generated/radixmesh/v1/inference.js";
 
 /** A request was refused, or did not run to its end. */
 export class RadixmeshError extends Error {
@@ -25,12 +26,37 @@ export class RadixmeshError extends Error {
   }
 }
 
+/** Thrown in place of a gRPC status, to make a call wait or try another gateway. */
+export class Setback extends Error {
+  constructor(readonly error: RadixmeshError) {
+    super(error.message);
+  }
+}
+
 export function invalid(param: string, complaint: string, code = "invalid_value"): RadixmeshError {
   return new RadixmeshError(Status.INVALID_ARGUMENT, `${param} ${complaint}`, code, param);
 }
 
 export function cutOff(what: string): RadixmeshError {
   return new RadixmeshError(Status.DATA_LOSS, what);
+}
+
+export function fromBatch({
+  code,
+  message,
+  reason,
+  param,
+  retrySeconds,
+}: pb.Error): RadixmeshError {
+  const error = new RadixmeshError(code, message, reason, param);
+  if (retrySeconds !== undefined) error.retryAfterMs = retrySeconds * 1e3;
+  return error;
+}
+
+/** Whether the gateway is gone, or going. gRPC has several ways to say so. */
+export function isOutage({ code, message }: RadixmeshError): boolean {
+  if (code === "internal") return message.includes("RST_STREAM");
+  return code === "unavailable" || code === "cancelled";
 }
 
 export function fromCall(failed: ServiceError, address: string): RadixmeshError {

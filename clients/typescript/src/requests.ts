@@ -26,6 +26,7 @@ export interface Options {
   requestId?: string;
   n?: number;
   cacheSalt?: string;
+  priority?: number;
 
   temperature?: number;
   topP?: number;
@@ -78,6 +79,7 @@ const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) =
   requestId: (requestId) => ({ requestId }),
   n: (n) => ({ n }),
   cacheSalt: (cacheSalt) => ({ cacheSalt }),
+  priority: (priority) => ({ priority }),
   temperature: (temperature) => ({ sampling: { temperature } }),
   topP: (topP) => ({ sampling: { topP } }),
   topK: (topK) => ({ sampling: { topK } }),

@@ -29,6 +29,7 @@ export class Result {
   promptHiddenStates: number[][] = [];
   seed = 0n;
   fingerprint = "";
+  resumeToken: Uint8Array = new Uint8Array();
   usage = pb.Usage.create();
   timings = pb.Timings.create();
   started = false;
@@ -52,7 +53,7 @@ export class Result {
 
   /** JSON has no bigint. */
   toJSON(): object {
-    return { ...this, seed: String(this.seed) };
+    return { ...this, seed: String(this.seed), resumeToken: undefined };
   }
 }
 
@@ -65,6 +66,7 @@ export function addResponse(result: Result, response: pb.GenerateResponse): Chun
       requestId,
       seed: started.seed,
       fingerprint: started.fingerprint,
+      resumeToken: Buffer.from(started.resumeToken),
     });
     result.usage.prompt = started.promptTokens;
   }
@@ -75,6 +77,23 @@ export function addResponse(result: Result, response: pb.GenerateResponse): Chun
     Object.assign(result, { done: true, usage, timings: timings ?? result.timings });
   }
   return chunks;
+}
+
+/** An encoded request, asking for what `result` still lacks. Protobuf messages merge end to end. */
+export function resumed(request: Buffer, result: Result): Buffer {
+  if (!result.started) return request;
+  const resume = {
+    token: Buffer.from(result.resumeToken),
+    choices: result.choices.map(({ index, tokenIds, finishReason }) => ({
+      index,
+      tokenIds,
+      finished: finishReason !== undefined,
+    })),
+    promptLogprobsReceived: result.promptLogprobs.length,
+    promptHiddenStatesReceived: result.promptHiddenStates.length,
+  };
+  const rest = pb.GenerateRequest.create({ requestId: result.requestId, resume });
+  return Buffer.concat([request, pb.GenerateRequest.encode(rest).finish()]);
 }
 
 function addChunk(choices: Choice[], message: pb.Chunk): Chunk {
