@@ -39,6 +39,8 @@ class Server:
             async with self._session.request(method, self.url + path, data=body) as response:
                 if response.status != 200:
                     cause = _message_of(await response.content.read(1 << 16))
+                    if response.status == 401:
+                        cause += " (give --api-key, or set RADIXMESH_API_KEY)"
                     raise CommandError(f"{path} answered {response.status}: {cause}")
                 yield response.content
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:

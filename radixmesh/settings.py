@@ -19,6 +19,8 @@ class Rule:
 
     wanted: str
     holds: Callable[[Any], bool]
+    secret: bool = False
+    """No complaint may show such a value."""
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -40,6 +42,13 @@ _REDIS = Rule(
     "a URL that begins with redis://, rediss:// or unix://",
     lambda url: re.fullmatch(r"(rediss?|unix)://\S+", url) is not None,
 )
+API_KEY = Rule(
+    "1 to 1024 ASCII letters, digits and punctuation marks",
+    lambda key: re.fullmatch(r"[!-~]{1,1024}", key) is not None,
+    secret=True,
+)
+SERVER_KEY_VARIABLE = "RADIXMESH_SERVER_API_KEY"
+"""Stands for the gateway's --api-key, which every user of a machine could read in `ps`."""
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
 _COPIES = Rule("a whole number from 1 to 64", lambda count: 0 < count <= 64)
 ADDRESS = Rule(
@@ -114,6 +123,13 @@ class Settings:
         "seconds that an idle session, or a stored response, is kept at most",
         "gateway",
         rule=Rule("a number from 1 to 1e9", lambda seconds: 1 <= seconds <= 1e9),
+    )
+
+    api_key: str | None = _flag(
+        None, "a key that every call but health needs", "gateway", rule=API_KEY
+    )
+    tenants_file: str | None = _flag(
+        None, "YAML with each tenant's keys, weight and limits", "gateway"
     )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")

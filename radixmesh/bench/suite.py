@@ -39,6 +39,7 @@ def run(
     repeats: int = 3,
     prefixes: int = 1,
     timeout: float = 600,
+    api_key: str | None = None,
     on_result: Callable[[Result], None] = lambda result: None,
 ) -> list[Result]:
     """Each workload over each transport. One that fails has an `error`, and the others go on."""
@@ -47,7 +48,7 @@ def run(
 
     async def run_all() -> list[Result]:
         results = []
-        async with connect(url) as target:
+        async with connect(url, api_key) as target:
             for name in workloads:
                 workload = None if name == FIRST_TOKEN else standard(name, prefixes)
                 for transport in transports:
@@ -70,8 +71,8 @@ def run(
 
 
 @asynccontextmanager
-async def connect(url: str) -> AsyncIterator[Target]:
-    async with aclosing(Server(url)) as http:
+async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Target]:
+    async with aclosing(Server(url, api_key)) as http:
         model = await http.first_model()
         try:
             port = (await http.get("/server_info"))["grpc_port"]
@@ -82,7 +83,8 @@ async def connect(url: str) -> AsyncIterator[Target]:
             ) from error
         host = urlsplit(url).hostname or ""
         async with links.dial(f"[{host}]:{port}" if ":" in host else f"{host}:{port}") as channel:
-            yield Target(http, channel, model)
+            metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+            yield Target(http, channel, model, metadata)
 
 
 class Bench:

@@ -30,6 +30,7 @@ class Target:
     http: Server
     channel: grpc.aio.Channel
     model: str
+    metadata: tuple[tuple[str, str], ...]
 
 
 @dataclass
@@ -62,7 +63,7 @@ async def over_batch(target: Target, requests: list[Request]) -> tuple[Burst, li
     ]
 
     async def stream() -> Arrivals:
-        return await _drain(method(iter(frames)))
+        return await _drain(method(iter(frames), metadata=target.metadata))
 
     burst = await _timed([stream()])
     answers = [Answer() for _ in requests]
@@ -77,7 +78,7 @@ async def over_grpc(target: Target, requests: list[Request]) -> tuple[Burst, lis
     method: Any = target.channel.unary_stream("/radixmesh.v1.Inference/Generate")
 
     async def stream(request: bytes) -> Arrivals:
-        return await _drain(method(request))
+        return await _drain(method(request, metadata=target.metadata))
 
     burst = await _timed([stream(each.SerializeToString()) for each in _as_messages(requests)])
     answers = [Answer() for _ in requests]

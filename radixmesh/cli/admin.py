@@ -14,8 +14,8 @@ _COLUMNS = "service", "replica", "state", "host", "pid", "address"
 _ANSWER_SECONDS = 10
 
 
-def status(url: str, as_json: bool) -> None:
-    answer = asyncio.run(_ask(url, "/v1alpha/status"))
+def status(url: str, key: str | None, as_json: bool) -> None:
+    answer = asyncio.run(_ask(url, key, "/v1alpha/status"))
     members = answer["members"]
     print(json.dumps(members, indent=2) if as_json else _table(members))
     if answer["store_error"]:
@@ -29,16 +29,16 @@ def status(url: str, as_json: bool) -> None:
             _note(f"replica {replica['name']} has another model, so it gets no requests")
 
 
-def drain(url: str, replica: str, undo: bool) -> None:
+def drain(url: str, key: str | None, replica: str, undo: bool) -> None:
     route = "/v1alpha/undrain" if undo else "/v1alpha/drain"
-    for each in asyncio.run(_ask(url, route, {"replica": replica}))["replicas"]:
+    for each in asyncio.run(_ask(url, key, route, {"replica": replica}))["replicas"]:
         print(f"replica {each['name']} is {each['state']}")
 
 
-async def _ask(url: str, path: str, body: object = None) -> dict[str, Any]:
+async def _ask(url: str, key: str | None, path: str, body: object = None) -> dict[str, Any]:
     data = None if body is None else json.dumps(body).encode()
     try:
-        async with asyncio.timeout(_ANSWER_SECONDS), aclosing(Server(url)) as server:
+        async with asyncio.timeout(_ANSWER_SECONDS), aclosing(Server(url, key)) as server:
             answer = await server.get(path, data)
     except TimeoutError:
         raise CommandError(f"{url} did not answer within {_ANSWER_SECONDS} s") from None

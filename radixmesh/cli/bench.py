@@ -13,7 +13,7 @@ from radixmesh.settings import SEED, Rule
 
 _WORKLOADS = {name.lower(): name for name in ("W1", "W2", "W3", "W4", "first-token")}
 _SUITE_ONLY = {"transport", "repeats", "prefixes"}
-_FOR_BOTH = {"command", "handler", "parser", "url", "json", "timeout", "workloads"}
+_FOR_BOTH = {"command", "handler", "parser", "url", "api_key", "json", "timeout", "workloads"}
 _MAX_LOAD_WORDS = 1 << 27
 
 _WORKLOAD = Rule("W1, W2, W3, W4 or first-token", lambda name: name.lower() in _WORKLOADS)
@@ -68,7 +68,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-len", **count, help="tokens to generate (default: 128)")
     add("--api", choices=("completions", "chat"), help="which route (default: completions)")
     add("--model", type=checked(str), help="(default: the first that the server lists)")
-    add("--api-key", type=checked(str), metavar="KEY", help="sent as a bearer token")
     add("--disable-ignore-eos", action="store_true", help="for servers that refuse ignore_eos")
     add("--seed", type=checked(int, SEED), metavar="N", help="of the prompts (default: random)")
     add("--chart", type=checked(Path, _PICTURE), metavar="FILE", help="draw the percentiles here")
@@ -77,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     own = {name: value for name, value in given.items() if name not in _FOR_BOTH}
-    options = own | {name: given[name] for name in given.keys() & {"timeout"}}
+    options = own | {name: given[name] for name in given.keys() & {"timeout", "api_key"}}
     workloads = [_WORKLOADS[name.lower()] for name in arguments.workloads]
     if own.keys() & {"concurrency", "request_rate"}:
         if misplaced := [*workloads, *map(spell, own.keys() & _SUITE_ONLY)]:

@@ -15,9 +15,9 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """A model's text must not steer the terminal."""
 
 
-def chat(url: str, system: str | None, options: dict[str, Any]) -> None:
+def chat(url: str, key: str | None, system: str | None, options: dict[str, Any]) -> None:
     """Answer each line of standard input. `options` are fields of the request."""
-    model = asyncio.run(_find_model(url))
+    model = asyncio.run(_find_model(url, key))
     interactive = _prepare_terminal()
     if interactive:
         print(f"Chatting with {model}. Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves.")
@@ -29,7 +29,7 @@ def chat(url: str, system: str | None, options: dict[str, Any]) -> None:
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             body = {"model": model, "messages": messages, "stream": True, **options}
-            if answer := _answer(url, body, interactive):
+            if answer := _answer(url, key, body, interactive):
                 history = [*messages, {"role": "assistant", "content": answer}]
 
 
@@ -54,12 +54,12 @@ def _read_line(interactive: bool) -> str | None:
         return None
 
 
-def _answer(url: str, body: dict[str, Any], interactive: bool) -> str:
+def _answer(url: str, key: str | None, body: dict[str, Any], interactive: bool) -> str:
     """Print the answer and return it. A person can go on after an error; a script cannot."""
     pieces: list[str] = []
     try:
         try:
-            asyncio.run(_stream(url, body, pieces))
+            asyncio.run(_stream(url, key, body, pieces))
         finally:
             print(flush=True)
     except (CommandError, KeyboardInterrupt) as error:
@@ -71,18 +71,18 @@ def _answer(url: str, body: dict[str, Any], interactive: bool) -> str:
     return "".join(pieces)
 
 
-async def _find_model(url: str) -> str:
-    async with aclosing(Server(url)) as server:
+async def _find_model(url: str, key: str | None) -> str:
+    async with aclosing(Server(url, key)) as server:
         try:
             return await asyncio.wait_for(server.first_model(), 30)
         except TimeoutError:
             raise CommandError(f"{url} does not answer") from None
 
 
-async def _stream(url: str, body: dict[str, Any], pieces: list[str]) -> None:
+async def _stream(url: str, key: str | None, body: dict[str, Any], pieces: list[str]) -> None:
     completion = Completion()
     async with (
-        aclosing(Server(url)) as server,
+        aclosing(Server(url, key)) as server,
         server.call("/v1/chat/completions", json.dumps(body).encode()) as content,
     ):
         async for data in content.iter_any():

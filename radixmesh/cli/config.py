@@ -48,6 +48,9 @@ class FileParser(argparse.ArgumentParser):
             # To YAML, neither a tab nor a web page's no-break space is a space.
             root = yaml.compose(text.expandtabs().replace("\xa0", " "), yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError) as error:
+            for name in "problem_mark", "context_mark":
+                if mark := getattr(error, name, None):
+                    mark.buffer = None  # It would quote the line, which may hold a key.
             cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
             raise CommandError(f"{self._path} is not valid YAML: {cause}") from None
         if root is None or root.tag.endswith(":null"):

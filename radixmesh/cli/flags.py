@@ -1,6 +1,7 @@
 """Flags from the fields of Settings, and back, with every value checked."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import Field, fields
 from pathlib import Path
@@ -9,7 +10,16 @@ from urllib.parse import urlsplit
 
 from radixmesh.cli import sglang
 from radixmesh.errors import CommandError
-from radixmesh.settings import ADDRESS, NAME, Flag, Rule, Service, Settings
+from radixmesh.settings import (
+    ADDRESS,
+    API_KEY,
+    NAME,
+    SERVER_KEY_VARIABLE,
+    Flag,
+    Rule,
+    Service,
+    Settings,
+)
 
 
 def _is_text(text: str) -> bool:
@@ -34,7 +44,8 @@ def checked(kind: type, rule: Rule | None = None) -> Callable[[str], Any]:
                 return value
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"must be {rule.wanted}, not {text!r}")
+        shown = "" if rule.secret else f", not {text!r}"
+        raise argparse.ArgumentTypeError(f"must be {rule.wanted}{shown}")
 
     return convert
 
@@ -53,6 +64,13 @@ def add_url(parser: argparse.ArgumentParser) -> None:
         type=checked(str, Rule(f"a URL such as {default}", _is_url)),
         default=default,
         help=f"the server's HTTP address (default: {default})",
+    )
+    parser.add_argument(
+        "--api-key",
+        type=checked(str, API_KEY),
+        default=os.environ.get("RADIXMESH_API_KEY", "").strip() or None,
+        metavar="KEY",
+        help="sent as a bearer token (default: $RADIXMESH_API_KEY)",
     )
 
 
@@ -133,6 +151,10 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         if len(names) > 1:
             raise CommandError("MODEL and --model-path name different models")
         values["model_path"] = names.pop()
+    if values.get("api_key", "") is None and SERVER_KEY_VARIABLE in os.environ:
+        values["api_key"] = os.environ[SERVER_KEY_VARIABLE].strip()
+        if not API_KEY.holds(values["api_key"]):
+            raise CommandError(f"{SERVER_KEY_VARIABLE} must be {API_KEY.wanted}")
     settings = Settings(**values)
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")

@@ -11,7 +11,13 @@ import psutil
 
 from radixmesh import members
 from radixmesh.errors import StartupError
-from radixmesh.settings import REPLICA_SERVICES, Service, Settings, host_and_port
+from radixmesh.settings import (
+    REPLICA_SERVICES,
+    SERVER_KEY_VARIABLE,
+    Service,
+    Settings,
+    host_and_port,
+)
 
 
 class Place(NamedTuple):
@@ -50,9 +56,12 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         yield Place("tokenizer", "", address, own, environment)
     own = dataclasses.replace(
         settings,
+        api_key=None,
         tokenizer_address=",".join(tokenizers),
         detokenizer_address=",".join(socket("detokenizer", at) for at in range(settings.dp_size)),
     )
+    if settings.api_key:
+        environment = {**environment, SERVER_KEY_VARIABLE: settings.api_key}
     yield Place("gateway", "", host_and_port(settings.host, settings.grpc_port), own, environment)
 
 

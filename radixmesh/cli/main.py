@@ -105,13 +105,13 @@ def _run(arguments: argparse.Namespace) -> None:
 def _status(arguments: argparse.Namespace) -> None:
     from radixmesh.cli.admin import status
 
-    status(arguments.url, arguments.json)
+    status(arguments.url, arguments.api_key, arguments.json)
 
 
 def _drain(arguments: argparse.Namespace) -> None:
     from radixmesh.cli.admin import drain
 
-    drain(arguments.url, arguments.replica, arguments.undo)
+    drain(arguments.url, arguments.api_key, arguments.replica, arguments.undo)
 
 
 def _chat(arguments: argparse.Namespace) -> None:
@@ -119,7 +119,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 
     options = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
     given = {name: value for name, value in options.items() if value is not None}
-    chat(arguments.url, arguments.system, given)
+    chat(arguments.url, arguments.api_key, arguments.system, given)
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
 """`radixmesh serve`: start the services' processes, and replace any that dies or freezes."""
 
 import asyncio
+import dataclasses
 import errno
 import http.client
 import json
 import logging
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -38,6 +40,9 @@ def serve(settings: Settings) -> None:
         signal.signal(number, lambda *_: os._exit(0))
     _check_port(settings.host, settings.port, "--port")
     _check_port(settings.host, settings.grpc_port, "--grpc-port")
+    if settings.tenants_file and not settings.api_key:
+        # We ask the gateway about its replicas, which only an admin may do.
+        settings = dataclasses.replace(settings, api_key=secrets.token_urlsafe())
     with phase("find the model"):
         located = _locate(settings)
     # A socket's path holds about 100 bytes, and commas separate addresses.
@@ -169,7 +174,8 @@ def _is_ready(settings: Settings, replicas: set[str]) -> bool:
         with connection.getresponse() as response:
             if response.status != 200:
                 return False
-        connection.request("GET", "/v1alpha/status")
+        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+        connection.request("GET", "/v1alpha/status", headers=key)
         known = json.load(connection.getresponse())["replicas"]
         return replicas <= {each["address"] for each in known if each["state"] != "down"}
     return False

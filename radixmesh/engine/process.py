@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from radixmesh.errors import StartupError
+from radixmesh.settings import SERVER_KEY_VARIABLE
 
 _HOST = os.path.join(os.path.dirname(__file__), "host.py")
 """Run by its path, so that the supervisor does not import what only the Engine needs."""
@@ -27,6 +29,11 @@ class ServerProcess:
         given = {name: value for name, value in flags.items() if value is not None}
         port, grpc_port = _free_ports(2)
         flags = {"port": port, "grpc_port": grpc_port, "log_level": "warning"} | given
+        key = flags.pop("api_key", os.environ.get(SERVER_KEY_VARIABLE))
+        if key is None and "tenants_file" in flags:
+            key = secrets.token_urlsafe()
+        own = {} if key is None else {SERVER_KEY_VARIABLE: str(key)}
+        self.headers = {"Authorization": f"Bearer {key}".strip()} if key else {}
         self.url = ""
         self.grpc_address = ""
         self._owner = os.getpid()
@@ -35,7 +42,11 @@ class ServerProcess:
         command = [sys.executable, "-P", _HOST, str(self._owner), "serve"]
         self._process = subprocess.Popen(
             [*command, *_spell(flags)],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={
+                **os.environ,
+                **own,
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

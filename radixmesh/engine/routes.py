@@ -108,7 +108,7 @@ class Routes:
     def _session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
             self._server.url,
-            headers={"Content-Type": "application/json"},
+            headers={"Content-Type": "application/json", **self._server.headers},
             connector=aiohttp.TCPConnector(limit=self._connections),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -66,6 +66,10 @@ class Resume(msgspec.Struct):
     prompt_logprobs: int
     prompt_states: int
 
+    @property
+    def finished(self) -> int:
+        return sum(received.finished for received in self.choices)
+
 
 class Draft(msgspec.Struct, kw_only=True):
     """None is unset."""
@@ -82,6 +86,8 @@ class Draft(msgspec.Struct, kw_only=True):
     truncate: bool = False
     tenant: Tenant = msgspec.field(default_factory=caller)
     priority: int = 0
+    resumable: bool = False
+    """Whether its client gets a resume token."""
     resume: Resume | None = None
     turn: "Turn | None" = None
     local_time: float = 0.0

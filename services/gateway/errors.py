@@ -20,6 +20,9 @@ class Reason(Enum):
     SESSION_UNREADABLE = 400, StatusCode.FAILED_PRECONDITION
     SESSION_NOT_FOUND = 404, StatusCode.NOT_FOUND
     RESPONSE_NOT_FOUND = 404, StatusCode.NOT_FOUND
+    RESUME_MISMATCH = 400, StatusCode.FAILED_PRECONDITION
+    INVALID_API_KEY = 401, StatusCode.UNAUTHENTICATED
+    PERMISSION_DENIED = 403, StatusCode.PERMISSION_DENIED
     MODEL_NOT_FOUND = 404, StatusCode.NOT_FOUND
     ROUTE_NOT_FOUND = 404, StatusCode.UNIMPLEMENTED
     METHOD_NOT_ALLOWED = 405, StatusCode.UNIMPLEMENTED
@@ -27,6 +30,7 @@ class Reason(Enum):
     TURN_CONFLICT = 409, StatusCode.ABORTED
     REQUEST_TOO_LARGE = 413, StatusCode.RESOURCE_EXHAUSTED
     OVERLOADED = 429, StatusCode.RESOURCE_EXHAUSTED
+    RATE_LIMIT_EXCEEDED = 429, StatusCode.RESOURCE_EXHAUSTED
     INTERNAL = 500, StatusCode.INTERNAL
     UNAVAILABLE = 503, StatusCode.UNAVAILABLE
     STORE_UNAVAILABLE = 503, StatusCode.UNAVAILABLE
@@ -43,12 +47,15 @@ class Reason(Enum):
 
 
 class ApiError(Exception):
-    def __init__(self, reason: Reason, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, reason: Reason, message: str, param: str | None = None, retry_seconds: int = 1
+    ) -> None:
         # Messages quote the client's words, and gRPC drops a call whose status is too long.
         self.message = message[:600]
         super().__init__(self.message)
         self.reason = reason
         self.param = param and param[:100]
+        self.retry_seconds = retry_seconds
 
     @property
     def code(self) -> str:
@@ -56,7 +63,7 @@ class ApiError(Exception):
 
     @property
     def retryable(self) -> bool:
-        return self.reason in (Reason.OVERLOADED, Reason.UNAVAILABLE, Reason.STORE_UNAVAILABLE)
+        return self.reason.http_status in (429, 503)
 
 
 def invalid(param: str, complaint: str) -> ApiError:

@@ -55,10 +55,6 @@ class Fleet:
         return chain.from_iterable(self._ledgers)
 
     @property
-    def held_bytes(self) -> int:
-        return sum([ledger.held_bytes for ledger in self._ledgers])
-
-    @property
     def ready(self) -> bool:
         return bool(self.serving)
 

@@ -3,12 +3,15 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
+from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_STATS
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
-from radixmesh.services.gateway import limits
+from radixmesh.services.gateway import limits, resume
+from radixmesh.services.gateway.admission import Admission
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.fleet import Fleet
@@ -18,6 +21,7 @@ from radixmesh.services.gateway.output import Finish
 from radixmesh.services.gateway.prompts import encode_request
 from radixmesh.services.gateway.request import check_ids, output_limit, set_prompt, validate
 from radixmesh.services.gateway.sessions.records import Records
+from radixmesh.services.gateway.tenants import caller
 from radixmesh.services.gateway.tokenizer import TokenizerPool
 
 Choices = list[Generation]
@@ -45,7 +49,6 @@ class Turn(Protocol):
 class _Encoding(NamedTuple):
     task: asyncio.Task[None]
     choices: Choices
-    size: int
 
 
 def new_id(prefix: str = "") -> str:
@@ -60,8 +63,7 @@ class Gateway:
         self.tokenizer = tokenizer
         self._encoding: dict[Request, _Encoding] = {}
         """The requests at the tokenizer."""
-        self._encoding_choices = 0
-        self._encoding_bytes = 0
+        self._admission = Admission()
 
     @property
     def ready(self) -> bool:
@@ -76,23 +78,17 @@ class Gateway:
     def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
         """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
         model = self.model
+        if draft.resume:
+            resume.recall(draft, draft.resume, model)
         order = validate(draft, model)
-        request = Request(draft.request_id or new_id(), draft, model, first_place)
+        place = self._admission.enter(draft.tenant, draft.n or 1, first_place)
+        request = Request(draft.request_id or new_id(), draft, model, first_place, place, self)
         request.seed = order.sequence.sampling.seed
-        if turn := draft.turn:
-            choices = [turn.generation(request, order, mailbox.notify)]
-            self._await_prompt(choices, partial(turn.encode, self), turn.size, draft)
-            return choices
-        choices = [Generation(request, 0, order, mailbox.notify)]
-        for index in range(1, request.unfinished):
-            choices.append(Generation(request, index, TextSequence(), mailbox.notify))
-        if isinstance(draft.prompt, _NEEDS_NO_TOKENIZER):
-            self._start(choices, draft.prompt, draft)
-        else:
-            question = encode_request(draft.prompt, draft, model)
-            encode = partial(self.tokenizer.encode, question, draft.name("prompt"))
-            self._await_prompt(choices, encode, question.ByteSize(), draft)
-        return choices
+        try:
+            return self._begin(request, order, draft, mailbox)
+        except BaseException:
+            place.leave(0)
+            raise
 
     async def admitted(self, choices: Choices) -> None:
         """Wait until the prompt's tokens have been checked, and raise their fault."""
@@ -101,24 +97,44 @@ class Gateway:
         if error := choices[0].error:
             raise error
 
+    async def queued(self, choices: Choices) -> None:
+        """For admitted ones: wait until no scheduler can find its queue too full for them."""
+        with suppress(ApiError):  # A scheduler answers in order.
+            await self.fleet.command(COMMAND_KIND_STATS)
+        for generation in choices:
+            if generation.error:
+                raise generation.error
+
+    def pause(self, generation: Generation) -> None:
+        self.fleet.ledger_of(generation).pause(generation)
+
+    def resume(self, generation: Generation) -> None:
+        self.fleet.ledger_of(generation).resume(generation)
+
     def cancel(self, choices: Choices) -> None:
-        """Does nothing to those that have ended."""
-        if encoding := self._leave_tokenizer(choices[0].request):
+        """Whoever submitted a request, and does not read it to its end, must call this."""
+        request = choices[0].request
+        if encoding := self._encoding.pop(request, None):
             encoding.task.cancel()
+        if request.unfinished:
+            request.leave(sum([len(generation.token_ids) for generation in choices]))
         for generation in choices:
             if encoding or self.fleet.ledger_of(generation).cancel(generation):
                 generation.finish(Finish("cancelled"))
 
     def open_choices(self) -> list[Choices]:
-        """In groups that `cancel` takes."""
-        waiting = [encoding.choices for encoding in self._encoding.values()]
-        return waiting + [[generation] for generation in self.fleet]
+        """Those of the caller's tenant, by request."""
+        groups = {request: encoding.choices for request, encoding in self._encoding.items()}
+        for generation in self.fleet:
+            groups.setdefault(generation.request, []).append(generation)
+        name = caller().name
+        return [choices for request, choices in groups.items() if request.tenant.name == name]
 
     def close(self) -> None:
         """Fail every request, so that no stream looks as if it had ended well."""
         message = "the server is shutting down"
-        for request, encoding in list(self._encoding.items()):
-            self._leave_tokenizer(request)
+        while self._encoding:
+            _, encoding = self._encoding.popitem()
             encoding.task.cancel()
             encoding.choices[0].fail(ApiError(Reason.UNAVAILABLE, message))
         self.fleet.fail_all(message)
@@ -141,12 +157,28 @@ class Gateway:
         question = DecodeRequest(ids=ids, keep_special_tokens=draft.keep_special_tokens)
         return await self.tokenizer.decode(question)
 
+    def _begin(
+        self, request: Request, order: TextSequence, draft: Draft, mailbox: Mailbox
+    ) -> Choices:
+        if turn := draft.turn:
+            choices = [turn.generation(request, order, mailbox.notify)]
+            self._await_prompt(choices, partial(turn.encode, self), turn.size, draft)
+            return choices
+        choices = [Generation(request, 0, order, mailbox.notify)]
+        for index in range(1, request.unfinished):
+            choices.append(Generation(request, index, TextSequence(), mailbox.notify))
+        if isinstance(draft.prompt, _NEEDS_NO_TOKENIZER):
+            self._start(choices, draft.prompt, draft)
+        else:
+            question = encode_request(draft.prompt, draft, request.model)
+            encode = partial(self.tokenizer.encode, question, draft.name("prompt"))
+            self._await_prompt(choices, encode, question.ByteSize(), draft)
+        return choices
+
     def _await_prompt(self, choices: Choices, encode: _Encode, size: int, draft: Draft) -> None:
-        self._check_room(len(choices), size)
+        choices[0].request.place.resize(size)
         task = asyncio.create_task(self._encode(choices, encode, draft))
-        self._encoding[choices[0].request] = _Encoding(task, choices, size)
-        self._encoding_choices += len(choices)
-        self._encoding_bytes += size
+        self._encoding[choices[0].request] = _Encoding(task, choices)
 
     async def _encode(self, choices: Choices, encode: _Encode, draft: Draft) -> None:
         request, order = choices[0].request, choices[0].order
@@ -154,7 +186,7 @@ class Gateway:
             try:
                 encoded = await encode()
             finally:
-                self._leave_tokenizer(request)
+                self._encoding.pop(request, None)
             if self.model.weights_id != request.model.weights_id:
                 raise ApiError(Reason.UNAVAILABLE, "the model came back with other weights")
             output_limit(encoded.count, draft, request.model)  # an overlong prompt has no ids
@@ -169,29 +201,22 @@ class Gateway:
     def _start(self, choices: Choices, prompt: bytes | Embeddings, draft: Draft) -> None:
         request, order = choices[0].request, choices[0].order
         size = set_prompt(order, prompt, draft, request.model)
-        self._check_room(len(choices), size * len(choices))
+        request.place.resize(size * len(choices))
         request.prompt_tokens = len(prompt) // 4 if isinstance(prompt, bytes) else len(prompt.rows)
+        request.place.spend(request.prompt_tokens)
+        if draft.resumable:
+            request.local_time, request.checksums = draft.local_time, resume.checksums(order, draft)
         reads = draft.max_tokens == 0 or draft.hidden_states or bool(draft.prompt_logprobs_start)
         for generation in choices:
             if generation.index:
                 generation.order.CopyFrom(order)
                 _derive(generation, draft)
             generation.held_bytes, generation.has_readouts = size, reads
-            self.fleet.add(generation)
-
-    def _check_room(self, choices: int, size: int) -> None:
-        fleet = self.fleet
-        if (
-            len(fleet) + self._encoding_choices + choices > limits.OPEN_SEQUENCES
-            or fleet.held_bytes + self._encoding_bytes + size > limits.OPEN_BYTES
-        ):
-            raise ApiError(Reason.OVERLOADED, "the server holds too many requests")
-
-    def _leave_tokenizer(self, request: Request) -> _Encoding | None:
-        if encoding := self._encoding.pop(request, None):
-            self._encoding_choices -= len(encoding.choices)
-            self._encoding_bytes -= encoding.size
-        return encoding
+        if draft.resume:
+            resume.restore(choices, draft, draft.resume)
+        for generation in choices:
+            if not generation.read:
+                self.fleet.add(generation)
 
 
 def _derive(generation: Generation, draft: Draft) -> None:

@@ -4,9 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from radixmesh.arrays import pack
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextChunk, TextSequence
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.admission import Place
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
@@ -18,11 +21,29 @@ _TOKEN_BYTES = 512
 _LOGPROB_BYTES = 32
 
 
+class Source(Protocol):
+    """Of a generation's tokens."""
+
+    def pause(self, generation: "Generation") -> None: ...
+    def resume(self, generation: "Generation") -> None: ...
+
+
 class Request:
     """What the choices of one prompt share."""
 
-    def __init__(self, request_id: str, draft: Draft, model: ServedModel, first_place: int) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        draft: Draft,
+        model: ServedModel,
+        first_place: int,
+        place: Place,
+        source: Source,
+    ) -> None:
         self.id = request_id
+        self.tenant = draft.tenant
+        self.place = place
+        self.source = source
         self.model = model
         self.first_place = first_place
         """Of its choices, among those of all prompts of a call."""
@@ -39,9 +60,13 @@ class Request:
             self.token_logprobs += draft.top_logprobs + len(draft.chosen_ids)
             self.token_bytes += _LOGPROB_BYTES * (self.token_logprobs - 1)
         self.seed = 0
+        self.local_time = 0.0
+        self.checksums = 0, 0
+        self.resumed = False
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.first_token_seconds = 0.0
+        self.begun = False
         self.announced = False
         """Whether its protocol has sent anything."""
         self.unfinished = draft.n or 1
@@ -53,6 +78,10 @@ class Request:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.accepted_at
+
+    def leave(self, output_tokens: int) -> None:
+        """Give up its place. One that the model never began on costs its tenant nothing."""
+        self.place.leave((self.prompt_tokens + output_tokens) * self.begun)
 
 
 class Generation:
@@ -78,6 +107,8 @@ class Generation:
         self.cached_tokens = 0
         self.preemptions = 0
         self.error: ApiError | None = None
+        self.read = False
+        """Whether its client has its last output."""
 
         # These are complete once there is an output.
         self.prompt_logprobs: list[ScoredToken] = []
@@ -88,6 +119,7 @@ class Generation:
         self.pooled = b""
 
         self._started = False
+        self._paused = False
         self._due = 0
         self._outputs: deque[Output] = deque()
         self._notify = notify
@@ -101,11 +133,13 @@ class Generation:
             self._keep_readouts(chunk, output)
         if not token_ids:
             return
-        if not (output.offset or self.request.first_token_seconds):
+        if not self.request.first_token_seconds:
             self.request.first_token_seconds = self.request.seconds
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
+        if self._outputs and not chunk.HasField("ended"):
+            self._pause_if_unread(output.offset - self._outputs[0].offset)
         self._outputs.append(output)
         if (count := len(self.token_ids)) >= self._due:
             self._due = count + self.request.stream_interval
@@ -119,6 +153,8 @@ class Generation:
             sequence.hidden_states_start = self.request.prompt_tokens - 1 + len(self.token_ids)
 
     def finish(self, finish: Finish) -> None:
+        if self.read:
+            return
         if not self._outputs:
             self._outputs.append(Output(len(self.token_ids), [], ""))
         self._outputs[-1].finish = finish
@@ -145,17 +181,35 @@ class Generation:
             output = Output.join(parts)
         if self._outputs or self.error:
             self._notify(self)
+        elif self._paused:
+            self._paused = False
+            self.request.source.resume(self)
         if output.finish:
-            self.request.unfinished -= 1
-            self.request.output_tokens += output.end
-            self.request.preemptions += self.preemptions
+            self.count_as_read()
         return output
+
+    def count_as_read(self) -> None:
+        request, self.read = self.request, True
+        request.unfinished -= 1
+        request.output_tokens += len(self.token_ids)
+        request.preemptions += self.preemptions
+        if not request.unfinished:
+            request.leave(request.output_tokens)
+
+    def _pause_if_unread(self, tokens: int) -> None:
+        request = self.request
+        if (
+            tokens > limits.UNREAD_TOKENS + request.stream_interval
+            and tokens * request.token_bytes > limits.UNREAD_BYTES
+        ):
+            self._paused = True
+            request.source.pause(self)
 
     def _start(self, chunk: TextChunk) -> None:
         # After a recovery, the scheduler would count a cache that the prompt never used.
-        self._started = True
+        self._started = self.request.begun = True
         self.cached_tokens = chunk.started.cached_tokens
-        if not self.index:
+        if not (self.index or self.request.resumed):
             self.request.cached_tokens = self.cached_tokens
         if self.has_readouts:
             self.unscored_piece = chunk.unscored_piece

@@ -32,7 +32,6 @@ class Ledger:
         self._open: dict[Generation, None] = {}
         self._sent: dict[int, Generation] = {}
         self._frame: Callable[[int], TextOrders] | None = None
-        self.held_bytes = 0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -51,7 +50,6 @@ class Ledger:
     def add(self, generation: Generation) -> None:
         """Take a new sequence, or continue one that another ledger gave up."""
         self._open[generation] = None
-        self.held_bytes += generation.held_bytes
         self._send(generation)
 
     def cancel(self, generation: Generation) -> bool:
@@ -136,7 +134,6 @@ class Ledger:
 
     def _remove(self, generation: Generation) -> None:
         del self._open[generation]
-        self.held_bytes -= generation.held_bytes
 
 
 def _catch_up(generation: Generation) -> None:

@@ -62,6 +62,11 @@ STORING_SECONDS = 10.0
 OPEN_SEQUENCES = 16_384
 OPEN_BYTES = 1 << 30
 """The prompts of all open sequences, and the logprobs and states above that they may bring."""
+BATCH_REQUESTS = OPEN_SEQUENCES // 2
+"""Open on one batch stream, so that one whose client stops reading leaves room for others."""
+UNREAD_BYTES = 256 << 10
+UNREAD_TOKENS = 128
+"""A choice is paused once its unread output passes both of these."""
 BREAKS_WITHOUT_PROGRESS = 5
 """A prompt whose call to the tokenizer breaks this often may be the cause."""
 

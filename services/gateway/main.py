@@ -23,6 +23,8 @@ from radixmesh.services.gateway.http import (
     tokens,
 )
 from radixmesh.services.gateway.http.status import StatusApi
+from radixmesh.services.gateway.keys import Keys
+from radixmesh.services.gateway.rpc.keys import KeyCheck
 from radixmesh.services.gateway.rpc.service import register
 from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerPool
@@ -34,16 +36,20 @@ from radixmesh.store import open_store
 async def serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        keys = Keys(settings)
+        if settings.tenants_file:
+            stack.callback(asyncio.create_task(keys.watch()).cancel)
         fleet, tokenizers = Fleet(settings), TokenizerPool(settings)
         gateway = Gateway(fleet, tokenizers)
         directory = Directory(fleet, tokenizers, settings)
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
 
-        await enter(_listen_http(gateway, directory, settings))
+        await enter(_listen_http(gateway, directory, keys, settings))
         address = host_and_port(settings.host, settings.grpc_port)
         services = partial(register, gateway, directory)
-        await enter(links.listen(address, services, limits.GRPC_MESSAGE_BYTES))
+        checks = [KeyCheck(keys)] if keys.required else []
+        await enter(links.listen(address, services, limits.GRPC_MESSAGE_BYTES, checks))
         freeze_heap()
         try:
             await directory.run()
@@ -54,7 +60,7 @@ async def serve(settings: Settings) -> None:
 
 @asynccontextmanager
 async def _listen_http(
-    gateway: Gateway, directory: Directory, settings: Settings
+    gateway: Gateway, directory: Directory, keys: Keys, settings: Settings
 ) -> AsyncIterator[None]:
     routes = {
         **StatusApi(gateway, directory, settings).routes(),
@@ -65,7 +71,12 @@ async def _listen_http(
         **tokens.routes(gateway),
         **sessions.routes(gateway.records),
     }
-    server = web.Server(io.dispatcher(routes), handler_cancellation=True, access_log=None)
+    server = web.Server(
+        io.dispatcher(routes, keys),
+        handler_cancellation=True,
+        access_log=None,
+        logger=io.server_log(),
+    )
     runner = web.ServerRunner(server, shutdown_timeout=0.5)
     await runner.setup()
     try:

@@ -59,12 +59,23 @@ class Stream:
             await self.mailbox.wait()
             generation, output = self.take()
             parts[generation.place].append(output)
-        return list(zip(self.choices, map(Output.join, parts), strict=True))
+        # A choice that had finished before its request was resumed has no parts.
+        return [
+            (each, Output.join(parts[each.place])) for each in self.choices if parts[each.place]
+        ]
+
+    async def opened(self) -> None:
+        """Wait for the first news, after which a full queue refuses none of the choices."""
+        if len(self.choices) > 1:
+            for choices in self._groups:
+                await self._gateway.admitted(choices)
+            await self._gateway.queued(self.choices)
+        await self.mailbox.wait()
 
     def _submit(self, draft: Draft) -> None:
         self._groups.append(choices := self._gateway.submit(draft, self.mailbox, len(self.choices)))
         self.choices += choices
-        self.unfinished += len(choices)
+        self.unfinished += len(choices) - (draft.resume.finished if draft.resume else 0)
 
     async def _submit_all(self) -> None:
         """One bad prompt refuses the call, before any output is read."""

@@ -1,5 +1,6 @@
 """Who is calling. Each protocol checks the key and names its tenant before a handler runs."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -8,14 +9,21 @@ from dataclasses import dataclass
 class Tenant:
     name: str
     weight: float = 1.0
+    max_requests: int | None = None
+    """Open at once in one gateway. Each prompt and choice counts."""
+    tokens_per_minute: int | None = None
+    """Of prompts and output, in one gateway."""
     admin: bool = False
     """Whether it may manage the server."""
 
 
 EVERYONE = Tenant("", admin=True)
-"""The one tenant of a server that has no keys."""
+"""The one tenant of a server that has no keys, and that of --api-key."""
 
 _caller = ContextVar("caller", default=EVERYONE)
 caller = _caller.get
 """The tenant of the call that this task serves, or that started this task."""
 set_caller = _caller.set
+
+recheck = ContextVar[Callable[[], None]]("recheck", default=lambda: None)
+"""Checks the call's key again, for a stream that may outlive it."""

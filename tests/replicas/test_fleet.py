@@ -65,7 +65,6 @@ def test_any_order_of_joins_breaks_and_drains_loses_and_repeats_no_token():
                         replica.ledger.receive(chunk)
             unfinished = [each for each in generations if len(each.token_ids) < 8]
             assert len(fleet) == len(unfinished)
-            assert fleet.held_bytes == sum(each.held_bytes for each in unfinished)
             for each in unfinished:
                 assert home_of(fleet, each) in (fleet.serving or [None])
         for each in generations:

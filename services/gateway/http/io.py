@@ -2,17 +2,22 @@
 
 import asyncio
 import codecs
+import logging
+import socket
+import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
 
 from radixmesh.services.gateway import bulk, limits
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
+from radixmesh.services.gateway.keys import Keys
 from radixmesh.services.gateway.output import Output
 from radixmesh.services.gateway.stream import Stream
 
@@ -106,11 +111,12 @@ async def send_events(
 ) -> web.StreamResponse:
     """The status waits for the first token, so that every refusal is a plain HTTP error."""
     mailbox = stream.mailbox
-    await mailbox.wait()
+    await stream.opened()
     events = await _render_aside(render, *stream.take())
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
+        _reset_on_close(request, True)
         try:
             while stream.unfinished:
                 if events and (not mailbox or len(events) > _WRITE_BYTES):
@@ -126,7 +132,15 @@ async def send_events(
             await response.write_eof(events + failure(error))
         else:
             await response.write_eof(events + ending())
+        _reset_on_close(request, False)
     return response
+
+
+def _reset_on_close(request: web.BaseRequest, reset: bool) -> None:
+    """HTTP/1.0, which proxies still speak, ends a body by closing, as our death would do, too."""
+    if request.version < HttpVersion11 and (connection := request.get_extra_info("socket")):
+        with suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
 async def _render_aside(
@@ -136,7 +150,7 @@ async def _render_aside(
     return await bulk.write(numbers, partial(render, generation, output))
 
 
-def dispatcher(routes: Routes) -> Handler:
+def dispatcher(routes: Routes, keys: Keys) -> Handler:
     folders = [path for path in routes if path.endswith("/")]
 
     def find(path: str) -> dict[str, Handler] | None:
@@ -146,6 +160,8 @@ def dispatcher(routes: Routes) -> Handler:
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
         methods = find(request.path)
         try:
+            if keys.required:
+                keys.admit(request.path, request.headers.get("Authorization", ""))
             if methods is None:
                 message = f"the route {request.raw_path[:200]!a} is not supported"
                 raise ApiError(Reason.ROUTE_NOT_FOUND, f"{message}: use one of {' '.join(routes)}")
@@ -158,12 +174,25 @@ def dispatcher(routes: Routes) -> Handler:
         except ApiError as error:
             response = json_response(_error_body(error), error.reason.http_status)
             if error.retryable:
-                response.headers["Retry-After"] = "1"
+                response.headers["Retry-After"] = str(error.retry_seconds)
+            if error.reason is Reason.INVALID_API_KEY:
+                response.headers["WWW-Authenticate"] = "Bearer"
             if error.reason is Reason.METHOD_NOT_ALLOWED:
                 response.headers["Allow"] = ", ".join(methods or ())
             return response
 
     return dispatch
+
+
+def server_log() -> logging.Logger:
+    """For aiohttp, which would quote a malformed header, and so perhaps a key."""
+    log = logging.getLogger(__name__)
+    log.addFilter(_is_our_fault)
+    return log
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _error_body(error: ApiError) -> dict[str, object]:

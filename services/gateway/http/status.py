@@ -123,6 +123,7 @@ class StatusApi:
         states = [{name: getattr(reply.stats, name) for name in counters} for reply in replies]
         info = {
             **own_flags,
+            "api_key": self._settings.api_key and "(hidden)",
             "redis_url": self._settings.redis_url and "(hidden)",  # It may hold a password.
             **self._names(),
             "version": radixmesh.__version__,

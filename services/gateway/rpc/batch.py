@@ -9,6 +9,7 @@ from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Choices, Gateway
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Mailbox
 from radixmesh.services.gateway.rpc import requests, responses
+from radixmesh.services.gateway.tenants import recheck
 from radixmesh.v1 import inference_pb2 as pb
 
 _REFUSALS_PER_MESSAGE = 512
@@ -32,6 +33,7 @@ class Batch:
 
     async def read(self, messages: AsyncIterator[bytes]) -> None:
         async for data in messages:
+            recheck.get()()
             request = await requests.parse(pb.GenerateBatchRequest, data)
             requests.refuse_own_unknown_fields(request)
             if max(len(request.submits), len(request.cancels)) > limits.BATCH_ENTRIES:
@@ -83,7 +85,7 @@ class Batch:
         if request_id in self._open:
             message = f"a request with the id {request_id!r} is running on this stream, and goes on"
             raise ApiError(Reason.DUPLICATE_REQUEST_ID, message)
-        if len(self._open) >= limits.OPEN_SEQUENCES:
+        if len(self._open) >= limits.BATCH_REQUESTS:
             raise ApiError(Reason.OVERLOADED, "this stream has too many open requests")
         draft = requests.to_draft(request, limits.SHARED_CHUNKS, seconds_left)
         self._open[request_id] = self._gateway.submit(draft, self._mailbox)

@@ -15,6 +15,8 @@ from radixmesh.services.gateway.draft import (
     Message,
     Pair,
     Prompt,
+    Received,
+    Resume,
     Task,
     ToolCall,
     check_count,
@@ -78,6 +80,7 @@ def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float
         chunks_per_second=chunks_per_second,
         seconds_left=seconds,
         prompt_readouts_once=True,
+        resumable=True,
     )
     # Only fields that are set cost time.
     for field, value in request.ListFields():
@@ -90,6 +93,8 @@ def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float
             draft.top_logprobs, draft.chosen_ids = value.top_k, value.token_ids
             if value.HasField("prompt_start"):
                 draft.prompt_logprobs_start = max(value.prompt_start, 1)
+        elif field.name == "resume":
+            draft.resume = _resume(value)
         elif field.name in _CAPABILITIES and value != pb.Constraint():
             raise _lacking(field.name, _CAPABILITIES[field.name])
     if request.HasField("session"):
@@ -164,6 +169,14 @@ def _walk(message: protobuf.Message) -> Iterator[protobuf.Message]:
             # A list can be far longer than any that would be accepted.
             for inner in [value] if isinstance(value, protobuf.Message) else value[:64]:
                 yield from _walk(inner)
+
+
+def _resume(resume: pb.Resume) -> Resume:
+    if len(resume.choices) > limits.CHOICES:
+        raise invalid("resume.choices", f"may have {limits.CHOICES} entries")
+    choices = [Received(each.index, each.token_ids, each.finished) for each in resume.choices]
+    counts = resume.prompt_logprobs_received, resume.prompt_hidden_states_received
+    return Resume(resume.token, choices, *counts)
 
 
 def _lacking(param: str, capability: str) -> ApiError:

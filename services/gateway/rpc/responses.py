@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
-from radixmesh.services.gateway import limits
+from radixmesh.services.gateway import limits, resume
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Request
 from radixmesh.services.gateway.model import ServedModel
@@ -79,7 +79,10 @@ def describe(model: ServedModel, can_chat: bool) -> pb.Model:
 
 def to_error(error: ApiError) -> pb.Error:
     code = error.reason.grpc_status.value[0]
-    return pb.Error(code=code, reason=error.code, message=error.message, param=error.param or "")
+    message = pb.Error(code=code, reason=error.code, message=error.message, param=error.param or "")
+    if error.retryable:
+        message.retry_seconds = error.retry_seconds
+    return message
 
 
 def field(number: int, data: bytes) -> bytes:
@@ -97,6 +100,7 @@ def _write_start(response: pb.GenerateResponse, generation: Generation) -> None:
     started.seed = request.seed
     started.prompt_tokens = request.prompt_tokens
     started.fingerprint = request.model.fingerprint
+    started.resume_token = resume.token_of(request)
 
 
 def _write_prompt(response: pb.GenerateResponse, generation: Generation, count: int) -> None:

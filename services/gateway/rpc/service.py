@@ -5,7 +5,7 @@ Handlers get bytes and parse them here, since gRPC would call a malformed messag
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf import duration_pb2
@@ -87,6 +87,9 @@ class Inference:
             draft = requests.to_draft(request, limits.GRPC_STREAM_CHUNKS, context.time_remaining())
             choices = self._gateway.submit(draft, mailbox)
             try:
+                if len(choices) > 1:
+                    await self._gateway.admitted(choices)
+                    await self._gateway.queued(choices)
                 with suppress(*links.BROKEN):
                     while choices[0].request.unfinished:
                         await mailbox.wait()
@@ -95,7 +98,7 @@ class Inference:
             finally:
                 self._gateway.cancel(choices)
         except ApiError as error:
-            await _abort(context, error)
+            await status.abort(context, error)
 
     async def GenerateBatch(self, messages: AsyncIterator[bytes], context: Context) -> None:
         batch = Batch(self._gateway, context.write, context.time_remaining)
@@ -103,7 +106,7 @@ class Inference:
             with suppress(*links.BROKEN):
                 await links.until_first_ends(batch.read(messages), batch.write())
         except ApiError as error:
-            await _abort(context, error)
+            await status.abort(context, error)
         finally:
             batch.cancel_all()
 
@@ -175,7 +178,7 @@ def _unary(
             requests.refuse_unknown_fields(request := await requests.parse(kind, data))
             return await answer(request, context)
         except ApiError as error:
-            await _abort(context, error)
+            await status.abort(context, error)
 
     return handle
 
@@ -187,8 +190,3 @@ def _serialize(response: Message) -> bytes:
 def _count(usage: pb.Usage, request: Request) -> None:
     usage.prompt += request.prompt_tokens
     usage.cached += request.cached_tokens
-
-
-async def _abort(context: Context, error: ApiError) -> NoReturn:
-    details = (("grpc-status-details-bin", status.status_details(error)),)
-    await context.abort(error.reason.grpc_status, error.message, details)
