@@ -69,7 +69,9 @@ class Engine:
 
     def oldest(self) -> tuple[object, int] | None:
         """What marks the step that the device is on, and its count of tokens."""
-        return (self._flights[0].began, self._flights[0].tokens) if self._flights else None
+        # Steps that have ended stay uncollected while there is no scheduler.
+        running = (flight for flight in [*self._flights] if not flight.ended.reached())
+        return next(((flight.began, flight.tokens) for flight in running), None)
 
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""

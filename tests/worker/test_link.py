@@ -13,6 +13,7 @@ from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub
 from radixmesh.services.worker import engine
 from radixmesh.services.worker.backends.plain import PlainBackend
+from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.main import serve
 from radixmesh.services.worker.watch import StuckError
 from radixmesh.settings import Settings
@@ -114,3 +115,10 @@ def test_a_worker_whose_device_never_finishes_says_so_and_exits(folder, monkeypa
                 await serving
 
     asyncio.run(scenario())
+
+
+def test_a_step_that_nobody_collects_is_not_taken_for_a_stuck_one(folder):
+    loaded = load_engine(Settings(str(folder), device="cpu", max_total_tokens=256))
+    (plan, _), *_ = make_plans(loaded.capacity, shared_prefix_jobs(300, [(0, 5)], 1))
+    loaded.launch(plan)
+    assert (loaded.in_flight, loaded.oldest()) == (1, None)
