@@ -22,7 +22,8 @@ _SPELLINGS = dict.fromkeys(["key", "api_key", "api_keys"], "keys")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SLIP = re.compile(r",|\$\{")
 """A list without its brackets, or a variable that nothing has filled in."""
-_WHOLE = re.compile(r"[0-9]{1,12}(\.0{1,2})?|[0-9]{1,3}([_, ][0-9]{3}){1,3}")
+_NUMBER = re.compile(r"(?:[0-9]+|[0-9]*\.[0-9]+)(e[+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[0-9]{1,3}([_, ][0-9]{3})+")
 
 
 class _FaultError(Exception):
@@ -43,7 +44,8 @@ def read_tenants(path: Path) -> dict[str, Tenant]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise StartupError(f"{path}{place}: this is not valid YAML") from None
+        advice = "indent a tenant's fields alike, close brackets and quotes, and comment with #"
+        raise StartupError(f"{path}{place}: this is not valid YAML: {advice}") from None
     except _FaultError as fault:
         raise StartupError(f"{path}, {fault}") from None
 
@@ -90,12 +92,16 @@ def _value(field: str, node: yaml.Node) -> Any:
             _refuse(node, "`admin` must be true or false")
         return _SWITCHES[text]
     if field == "weight":
-        if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and 0.001 <= float(text) <= 1000):
+        if not (_NUMBER.fullmatch(text) and 0.001 <= float(text) <= 1000):
             _refuse(node, "`weight` must be from 0.001 to 1000, with a point for decimals")
         return float(text)
-    if not (_WHOLE.fullmatch(text) and (count := int(re.sub(r"\..*|\D", "", text)))):
+    if _GROUPED.fullmatch(text):
+        text = re.sub(r"\D", "", text)
+    # To some, 1.000 is a thousand.
+    count = float(text) if _NUMBER.fullmatch(text) and not text.endswith(".000") else 0.0
+    if not (count >= 1 and count.is_integer()):
         _refuse(node, f"`{field}` must be a whole number above 0, or left out for no limit")
-    return count
+    return int(count)
 
 
 def _is_null(node: yaml.Node) -> bool:

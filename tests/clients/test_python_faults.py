@@ -45,8 +45,8 @@ def test_a_full_server_says_when_to_come_back(connect, echo):
     assert [update.error.code for update in updates] == ["overloaded"] * 3
 
 
-def test_a_gateways_death_is_an_error_and_the_client_works_once_it_is_back(connect, echo):
-    client = connect([echo.grpc_address] * 2)
+def test_with_no_patience_a_gateways_death_is_an_error_until_it_is_back(connect, echo):
+    client = connect([echo.grpc_address] * 2, recovery_timeout=0)
     streams = client.stream(W, max_tokens=4000), client.stream_batch([W], max_tokens=4000)
     for stream in streams:
         next(stream)

@@ -33,6 +33,7 @@ AS_JSON = {
         FILE.replace("\n", "\r\n").encode("utf-16"),
         FILE.replace("  ", "\t").replace(": ", ":\xa0").encode(),
         FILE.replace("keys", "API-Keys").replace("true", "Yes").replace("60000", "60,000").encode(),
+        FILE.replace("2.5", "25E-1").replace("60000", "6e+4").encode(),
         json.dumps(AS_JSON, indent="\t").encode(),
     ],
 )
