@@ -56,15 +56,16 @@ def recall(draft: Draft, resume: Resume, model: ServedModel) -> None:
 
 def checksums(order: TextSequence, draft: Draft) -> tuple[int, int]:
     """Of the prompt, and of the options that decide the output."""
-    sequence, options = order.sequence, order.options
+    sequence = order.sequence
     prompt = zlib.crc32(sequence.prompt_embeddings or sequence.prompt)
     shape = (
         draft.n or 1,
         draft.max_tokens,
         draft.min_tokens,
-        sequence.stop_token_ids[:],
-        options.stop_strings[:],
-        options.stop_patterns[:],
+        [*draft.stop],
+        [*draft.stop_patterns],
+        [*draft.stop_token_ids],
+        draft.ignore_eos,
         draft.include_stop,
         draft.skip_text,
         draft.keep_special_tokens,

@@ -208,7 +208,10 @@ test("lost output never passes for a result", async () => {
       if (call.request.text !== "die") call.end();
     },
   });
-  const client = new Client([address, address], { metadata: { "x-team": "blue" } });
+  const client = new Client([address, address], {
+    metadata: { "x-team": "blue" },
+    recoveryTimeoutMs: 300,
+  });
   await assert.rejects(client.generate("end early"), { code: "data_loss" });
   await assert.rejects(client.generate("skip a token"), { code: "data_loss" });
   const stream = client.stream("die");
