@@ -14,6 +14,7 @@ from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault
 from radixmesh.services.detokenizer.filter import Filter
 from radixmesh.services.detokenizer.pieces import Pieces
+from radixmesh.services.gateway.admission import Admission
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.generation import Generation, Request
 from radixmesh.services.gateway.ledger import Ledger
@@ -179,7 +180,9 @@ def random_request(rng, prompts):
     options.chunks_per_second = rng.choice([0, 5])
     options.stop_strings[:] = rng.sample(["abab", "bbb", "a世", "aab"], rng.choice([0, 1, 2]))
     seed = rng.choice(list(POISONS)) if rng.random() < 0.06 else rng.randrange(3)
-    request = Request("", Draft(names={}, prompt=b"", n=rng.choice([1, 1, 3])), SERVED, 0)
+    draft = Draft(names={}, prompt=b"", n=rng.choice([1, 1, 3]))
+    # No output is long enough to pause itself, so it needs no source.
+    request = Request("", draft, SERVED, 0, Admission().enter(draft.tenant, draft.n, 0), None)
     request.prompt_tokens = len(prompt)
     choices = []
     for index in range(request.unfinished):
