@@ -48,9 +48,6 @@ def faults(arguments: argparse.Namespace, flags: list[str]) -> bool:
                 redis.stop()
                 time.sleep(seconds)
                 redis.start()
-            elif target == "gateway" and not arguments.gateway:
-                fault, seconds = "stall", min(seconds, 0.5)
-                _strike(_victim(mesh, target, pick), fault, seconds)
             else:
                 _strike(_victim(mesh, target, pick), fault, seconds)
             struck[f"{fault} {target}"] += 1
@@ -144,7 +141,7 @@ def _under_load(*flags: str) -> Iterator[tuple[Mesh, Traffic]]:
         Mesh(tiny_checkpoint(folder), "--device=cpu", "--dtype=float32", *SPARES, *flags) as mesh,
     ):
         try:
-            with Traffic([mesh.grpc_address]) as traffic:
+            with Traffic(mesh.grpc_address) as traffic:
                 yield mesh, traffic
         except AssertionError:
             print(mesh.log()[-8000:], file=sys.stderr)
@@ -218,8 +215,6 @@ def main() -> None:
         own.set_defaults(command=command)
         for name, default in options.items():
             own.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-        if command is faults:
-            own.add_argument("--gateway", action="store_true", help="also kill the gateway")
     arguments, flags = parser.parse_known_args()
     if arguments.command is survive and not flags:
         parser.error("survive needs a MODEL")

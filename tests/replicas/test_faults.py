@@ -68,7 +68,7 @@ def mesh(model, shared, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def idle_traffic(mesh):
-    return Traffic([mesh.grpc_address], streams=6, tokens=30)
+    return Traffic(mesh.grpc_address, streams=6, tokens=30)
 
 
 @pytest.fixture
@@ -268,9 +268,8 @@ def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, r
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_gateway_is_replaced(mesh, fault):
-    wait_until_whole(mesh)
+def test_streams_resume_on_the_gateways_successor(mesh, traffic, fault):
     (pid,) = pids(mesh, "gateway")
     os.kill(pid, fault)
     wait_until(lambda: not psutil.pid_exists(pid))
-    wait_until_whole(mesh)
+    traffic.wait_for_all()

@@ -53,10 +53,10 @@ def difference(result, expected):
 class Traffic:
     """`with traffic:` keeps the streams going. Each request that went wrong is in `wrong`."""
 
-    def __init__(self, addresses, streams=8, tokens=60):
-        """`addresses` are of gateways that are undisturbed for now. The streams share them out."""
-        self._addresses, self._streams = addresses, streams
-        with Client(addresses[0]) as client:
+    def __init__(self, address, streams=8, tokens=60):
+        """The server must be undisturbed for now."""
+        self._address, self._streams = address, streams
+        with Client(address) as client:
             self._requests = varied_requests(client, 8, tokens)
             self._expected = [client.generate(prompt, **each) for prompt, each in self._requests]
 
@@ -94,7 +94,7 @@ class Traffic:
         return max(later - earlier for times in recent for earlier, later in pairwise(times))
 
     def _run(self, number):
-        with Client(self._addresses[number % len(self._addresses)]) as client:
+        with Client(self._address) as client:
             for turn in count(number):
                 if self._stopping:
                     return
