@@ -270,7 +270,8 @@ def test_priority_orders_the_queue_on_every_protocol(gateway):
         async with AsyncClient(gateway.address, api_key=ANNA) as client:
             await race(client)
 
-    wait_until(lambda: not state(gateway)["running"])
+    # A cancelled sequence keeps its slot and pages until its last step is back.
+    wait_until(lambda: not any(map(state(gateway).get, ["running", "waiting", "held_pages"])))
     asyncio.run(run())
     assert http(gateway, "/generate", ANNA, {"text": "a", "priority": 1 << 31})[0] == 400
 
