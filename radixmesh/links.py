@@ -26,6 +26,10 @@ RETRY_SECONDS = 0.05
 
 BEAT_SECONDS = 0.2
 
+SUSPECT_AFTER = 2
+"""Interruptions, after which a sequence runs alone. It then waits for its own replica, lest it take
+down them all."""
+
 TRIAL_TOKENS = 4
 """So many tokens on one link clear a sequence of its interruptions. One would not do: a sequence
 could be fed without harm, and crash each worker as it advances."""

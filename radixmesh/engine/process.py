@@ -27,7 +27,7 @@ class ServerProcess:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         given = {name: value for name, value in flags.items() if value is not None}
-        port, grpc_port = _free_ports(2)
+        port, grpc_port = free_ports(2)
         flags = {"port": port, "grpc_port": grpc_port, "log_level": "warning"} | given
         key = flags.pop("api_key", os.environ.get(SERVER_KEY_VARIABLE))
         if key is None and "tenants_file" in flags:
@@ -102,7 +102,7 @@ class ServerProcess:
                 self._settled.set()
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
         for each in sockets:

@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 0.25
 _PREFIXES_SECONDS = 1.0
-_SUSPECT_INTERRUPTIONS = 2
-"""A sequence that was in so many failed steps waits for its replica, lest it take down them all."""
 
 
 class Fleet:
@@ -143,7 +141,7 @@ class Fleet:
             patience_ends = replica.lost_at + self._settings.recovery_timeout / 2
             waits = not replica.ready and time.monotonic() < patience_ends
             for generation in list(replica.ledger):
-                suspect = generation.order.sequence.interruptions >= _SUSPECT_INTERRUPTIONS
+                suspect = generation.order.sequence.interruptions >= links.SUSPECT_AFTER
                 if not (waits and suspect):
                     replica.ledger.cancel(generation)
                     moving.append(generation)

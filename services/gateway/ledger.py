@@ -57,7 +57,7 @@ class Ledger:
         if generation not in self._open:
             return False
         self._recall(generation)
-        self._remove(generation)
+        del self._open[generation]
         return True
 
     def pause(self, generation: Generation) -> None:
@@ -92,7 +92,7 @@ class Ledger:
         else:
             generation.add(chunk)
             del self._sent[chunk.id]
-            self._remove(generation)
+            del self._open[generation]
             _end(generation, chunk)
 
     def connect(self, frame: Callable[[int], TextOrders]) -> None:
@@ -131,9 +131,6 @@ class Ledger:
     def _recall(self, generation: Generation) -> None:
         if self._sent.pop(generation.id, None) and self._frame:
             self._frame(0).cancels.append(generation.id)
-
-    def _remove(self, generation: Generation) -> None:
-        del self._open[generation]
 
 
 def _catch_up(generation: Generation) -> None:

@@ -4,13 +4,14 @@ import math
 from array import array
 from collections.abc import Iterator
 
+from radixmesh.links import SUSPECT_AFTER
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Result
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
 from radixmesh.services.scheduler.extras import Extras, needs_extras
-from radixmesh.services.scheduler.faults import SUSPECT_AFTER, Lessons, Trials
+from radixmesh.services.scheduler.faults import Lessons, Trials
 from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES

@@ -4,11 +4,8 @@ import hashlib
 import math
 from collections import deque
 
-from radixmesh.links import TRIAL_TOKENS
+from radixmesh.links import SUSPECT_AFTER, TRIAL_TOKENS
 from radixmesh.services.scheduler.sequence import Sequence
-
-SUSPECT_AFTER = 2
-"""Interruptions, after which a sequence runs alone."""
 
 UNLIMITED = 1 << 30
 

@@ -13,11 +13,15 @@ Delivery = Callable[[Result], None]
 """Adds to a step's result. It is called once the step has ended, so it may read downloads."""
 
 
-def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """torch keeps pinned memory from reuse until the copy out of it has run."""
+def stage(values: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A host copy to send to `device`. torch keeps pinned memory from reuse until that has run."""
     staged = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")
     staged.numpy()[...] = values
-    return staged.to(device, non_blocking=True)
+    return staged
+
+
+def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return stage(values, device, dtype).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:

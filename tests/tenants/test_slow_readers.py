@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 
 from radixmesh import Client
+from tests.api.clients import stats
 from tests.gateway.front import Front
 from tests.support.mesh import wait_until
 
@@ -23,23 +24,18 @@ def front(tmp_path_factory):
         yield front
 
 
-def state(front):
-    with urllib.request.urlopen(f"{front.url}/server_info") as response:
-        return json.load(response)["internal_states"][0]
-
-
 def assert_paused(front):
     """The echo runs nothing, stays so, and serves another client."""
 
     def rests():
-        before = state(front)
+        before = stats(front)
         time.sleep(0.3)
-        return not before["running"] and state(front) == before
+        return not before["running"] and stats(front) == before
 
     wait_until(rests)
     with Client(front.grpc_address) as other:
         assert other.generate(PROMPT, max_tokens=3).token_ids == PROMPT
-    return state(front)["cancellations"]
+    return stats(front)["cancellations"]
 
 
 @pytest.mark.parametrize("batch", [False, True])
@@ -48,7 +44,7 @@ def test_a_grpc_client_that_stops_reading_is_paused_and_loses_nothing(front, bat
     monkeypatch.setattr(
         "radixmesh.client.sync.channel_options", lambda _: [("grpc.http2.bdp_probe", 0)]
     )
-    options, before = {"max_tokens": TOKENS, "top_logprobs": 10}, state(front)["cancellations"]
+    options, before = {"max_tokens": TOKENS, "top_logprobs": 10}, stats(front)["cancellations"]
     with Client(front.grpc_address) as client:
         call = client.stream_batch if batch else client.stream
         first = next(stream := call([PROMPT] if batch else PROMPT, **options))
@@ -64,7 +60,7 @@ def test_an_http_client_that_stops_reading_is_paused_and_loses_nothing(front):
     """Each event of this route repeats all output, which fills the socket's buffers soon."""
     params = {"max_new_tokens": TOKENS}
     body = {"input_ids": PROMPT, "sampling_params": params, "return_logprob": True, "stream": True}
-    before = state(front)["cancellations"]
+    before = stats(front)["cancellations"]
     with urllib.request.urlopen(f"{front.url}/generate", json.dumps(body).encode()) as stream:
         assert assert_paused(front) > before
         *events, done, _ = stream.read().split(b"\n\n")

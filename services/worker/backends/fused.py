@@ -26,6 +26,7 @@ from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.items import Divider
 from radixmesh.services.worker.layers import Model, Ops
 from radixmesh.services.worker.slots import Step
+from radixmesh.services.worker.transfers import stage, upload
 
 _CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
@@ -92,8 +93,8 @@ class FusedBackend:
         if len(step.page_writes):
             slots, indices, _ = step.page_writes.T
             at = slots * step.page_table.shape[1] + indices
-            writes = self._staged(np.array([at, step.page_table[slots, indices]]))
-            writes = writes.to(self._page_table.device, non_blocking=True)
+            pages = step.page_table[slots, indices]
+            writes = upload(np.array([at, pages]), self._page_table.device, torch.int32)
             self._page_table.view(-1)[writes[0]] = writes[1]
         if self._last and step.streak % _DIVIDE_EVERY:
             self._last.advance(step)
@@ -127,14 +128,9 @@ class FusedBackend:
         spans = min(rows, self._span_buckets[-1])
         return Size(rows, spans, self._divider.most_narrow(spans), wide)
 
-    def _staged(self, words: Ints) -> torch.Tensor:
-        """torch keeps pinned memory from reuse until the copy out of it has run."""
-        staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=self.asynchronous)
-        staged.numpy()[:] = words
-        return staged
-
     def _upload(self, words: Ints) -> None:
-        self._description[: len(words)].copy_(self._staged(words), non_blocking=True)
+        staged = stage(words, self._description.device, torch.int32)
+        self._description[: len(words)].copy_(staged, non_blocking=True)
 
     def _trunk(self, size: Size, wrap: Callable[[Ops], Ops] = lambda ops: ops) -> None:
         at, words = Layout.of(size), self._description
