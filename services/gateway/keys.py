@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 
 from radixmesh.errors import StartupError
+from radixmesh.services.gateway.access import Access
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.tenants import EVERYONE, Tenant, set_caller
 from radixmesh.services.gateway.tenants_file import read_tenants
@@ -13,13 +14,6 @@ from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# By the first part of a path, which in gRPC is the service's name. The rest is for every tenant.
-_OPEN = {
-    *("health", "health_generate", "live", "ready"),
-    *("grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"),
-    "grpc.reflection.v1.ServerReflection",  # Clients try it first, and must hear that it is absent.
-}
-_ADMIN = "flush_cache", "server_info", "get_server_info", "v1alpha", "radixmesh.v1alpha."
 _STRANGER = Tenant("")
 _WATCH_SECONDS = 1.0
 
@@ -32,9 +26,9 @@ class Keys:
         self._version = self._stamp()
         self._tenants = self._read()
 
-    def admit(self, path: str, authorization: str) -> None:
+    def admit(self, access: Access, authorization: str) -> None:
         """Name the caller for the rest of this task, or raise."""
-        if (part := path.lstrip("/").partition("/")[0]) in _OPEN:
+        if access is Access.OPEN:
             set_caller(_STRANGER)
             return
         scheme, _, key = authorization.strip().partition(" ")
@@ -43,7 +37,7 @@ class Keys:
             raise ApiError(Reason.INVALID_API_KEY, message)
         if (tenant := self._tenants.get(_digest(key.strip()))) is None:
             raise ApiError(Reason.INVALID_API_KEY, "this server does not know the API key")
-        if part.startswith(_ADMIN) and not tenant.admin:
+        if access is not Access.TENANT and not tenant.admin:
             message = "this needs the server's --api-key, or the key of a tenant with `admin: true`"
             raise ApiError(Reason.PERMISSION_DENIED, message)
         set_caller(tenant)

@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from radixmesh.services.gateway import bulk, limits
+from radixmesh.services.gateway import access, bulk, limits
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.keys import Keys
@@ -152,16 +152,19 @@ async def _render_aside(
 
 def dispatcher(routes: Routes, keys: Keys) -> Handler:
     folders = [path for path in routes if path.endswith("/")]
+    needs = {path: access.required(path) for path in routes}
 
-    def find(path: str) -> dict[str, Handler] | None:
-        found = routes.get(path.rstrip("/"))
-        return found or next((routes[each] for each in folders if path.startswith(each)), None)
+    def find(path: str) -> str:
+        if (bare := path.rstrip("/")) in routes:
+            return bare
+        return next((each for each in folders if path.startswith(each)), "")
 
     async def dispatch(request: web.BaseRequest) -> web.StreamResponse:
-        methods = find(request.path)
+        methods = routes.get(route := find(request.path))
         try:
             if keys.required:
-                keys.admit(request.path, request.headers.get("Authorization", ""))
+                needed = needs.get(route, access.Access.TENANT)
+                keys.admit(needed, request.headers.get("Authorization", ""))
             if methods is None:
                 message = f"the route {request.raw_path[:200]!a} is not supported"
                 raise ApiError(Reason.ROUTE_NOT_FOUND, f"{message}: use one of {' '.join(routes)}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from radixmesh.services.gateway.access import TABLE, Access
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.keys import Keys
 from radixmesh.services.gateway.rpc import status
@@ -21,17 +22,19 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
+        method, handler = handler_call_details.method, await continuation(handler_call_details)
+        listed = TABLE.get(method) or TABLE.get(method.rpartition("/")[0])
+        # A service that was added past the check at start-up is closed to tenants.
+        access = listed or (Access.ADMIN if handler else Access.TENANT)
         metadata = dict(handler_call_details.invocation_metadata)
-        admit = partial(
-            self._keys.admit, handler_call_details.method, metadata.get("authorization", "")
-        )
+        admit = partial(self._keys.admit, access, metadata.get("authorization", ""))
         recheck.set(admit)
         try:
             admit()
         except ApiError as error:
             # Of this kind, a handler fits any call, and none of its messages is read.
             return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
-        return await continuation(handler_call_details)
+        return handler
 
 
 async def _refuse(error: ApiError, _: object, context: Any) -> None:

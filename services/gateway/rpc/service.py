@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
-from radixmesh.services.gateway import bulk, limits, pooling
+from radixmesh.services.gateway import access, bulk, limits, pooling
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
@@ -68,6 +68,7 @@ def _add(
     """Serve `streams`, and each other call by the servicer's method. Returns the service's name."""
     handlers = dict(streams)
     for method in service.methods:
+        access.required(f"/{service.full_name}/{method.name}")
         if method.name not in streams:
             unary = _unary(getattr(servicer, method.name), GetMessageClass(method.input_type))
             handlers[method.name] = grpc.unary_unary_rpc_method_handler(unary, None, _serialize)
