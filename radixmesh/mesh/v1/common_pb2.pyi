@@ -127,6 +127,8 @@ class ModelInfo(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     ACTIVATION_FIELD_NUMBER: _builtins.int
     MODEL_TYPE_FIELD_NUMBER: _builtins.int
+    PROCESSORS_FIELD_NUMBER: _builtins.int
+    NO_GRAMMARS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The hub name or folder, as the operator gave it."""
     architecture: _builtins.str
@@ -150,6 +152,8 @@ class ModelInfo(_message.Message):
     """
     model_type: _builtins.str
     """As config.json names it."""
+    no_grammars: _builtins.str
+    """Why the worker cannot follow a grammar; empty if it can."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From both config.json and generation_config.json."""
@@ -163,6 +167,10 @@ class ModelInfo(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With TASK_CLASSIFY: the name of each logit. A reranker has one."""
+
+    @_builtins.property
+    def processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the logit processors that are installed."""
 
     def __init__(
         self,
@@ -183,10 +191,12 @@ class ModelInfo(_message.Message):
         labels: _abc.Iterable[_builtins.str] | None = ...,
         activation: Global___Activation.ValueType = ...,
         model_type: _builtins.str = ...,
+        processors: _abc.Iterable[_builtins.str] | None = ...,
+        no_grammars: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "hidden_size", b"hidden_size", "labels", b"labels", "model_type", b"model_type", "normalized", b"normalized", "path", b"path", "pooled_size", b"pooled_size", "task", b"task", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "hidden_size", b"hidden_size", "labels", b"labels", "model_type", b"model_type", "no_grammars", b"no_grammars", "normalized", b"normalized", "path", b"path", "pooled_size", b"pooled_size", "processors", b"processors", "task", b"task", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,6 +331,137 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class Guide(_message.Message):
+    """What steers a sequence's draws from the worker's host, which must see each token before the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    IGNORE_EOS_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    NO_REPEAT_FIELD_NUMBER: _builtins.int
+    PROCESSORS_FIELD_NUMBER: _builtins.int
+    grammar: _builtins.str
+    """In llguidance's serialized form, and checked by a tokenizer. It covers the whole output."""
+    ignore_eos: _builtins.bool
+    """With a grammar: no end token is drawn while it allows another token."""
+    thinking_budget: _builtins.int
+    @_builtins.property
+    def thinking(self) -> Global___Thinking:
+        """Set to end the reasoning once it has thinking_budget tokens."""
+
+    @_builtins.property
+    def no_repeat(self) -> Global___NoRepeat: ...
+    @_builtins.property
+    def processors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Processor]: ...
+    def __init__(
+        self,
+        *,
+        grammar: _builtins.str = ...,
+        ignore_eos: _builtins.bool = ...,
+        thinking: Global___Thinking | None = ...,
+        thinking_budget: _builtins.int = ...,
+        no_repeat: Global___NoRepeat | None = ...,
+        processors: _abc.Iterable[Global___Processor] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["no_repeat", b"no_repeat", "thinking", b"thinking"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "ignore_eos", b"ignore_eos", "no_repeat", b"no_repeat", "processors", b"processors", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Guide: _TypeAlias = Guide  # noqa: Y015
+
+@_typing.final
+class Thinking(_message.Message):
+    """The tokens around a model's reasoning."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_IDS_FIELD_NUMBER: _builtins.int
+    END_IDS_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSING_IDS_FIELD_NUMBER: _builtins.int
+    open: _builtins.bool
+    """The prompt ends inside the reasoning."""
+    @_builtins.property
+    def start_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def closing_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What is forced when the budget is spent, if it is more than end_ids. It ends with them."""
+
+    def __init__(
+        self,
+        *,
+        start_ids: _abc.Iterable[_builtins.int] | None = ...,
+        end_ids: _abc.Iterable[_builtins.int] | None = ...,
+        open: _builtins.bool = ...,
+        closing_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing_ids", b"closing_ids", "end_ids", b"end_ids", "open", b"open", "start_ids", b"start_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Thinking: _TypeAlias = Thinking  # noqa: Y015
+
+@_typing.final
+class NoRepeat(_message.Message):
+    """No token is drawn that would repeat `size` tokens in a row from among the last `window`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    ALLOWED_IDS_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    window: _builtins.int
+    @_builtins.property
+    def allowed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        window: _builtins.int = ...,
+        allowed_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_ids", b"allowed_ids", "size", b"size", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NoRepeat: _TypeAlias = NoRepeat  # noqa: Y015
+
+@_typing.final
+class Processor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PARAMS_JSON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """One of ModelInfo.processors."""
+    params_json: _builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        params_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "params_json", b"params_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Processor: _TypeAlias = Processor  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):

@@ -180,6 +180,7 @@ class TextChunk(_message.Message):
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
     REPLAYED_TEXT_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     text: _builtins.str
     stop_string: _builtins.str
@@ -194,6 +195,8 @@ class TextChunk(_message.Message):
     """As in Readout."""
     replayed_text: _builtins.str
     """If asked for, once: the text that the sequence's replayed output had released."""
+    forced_tokens: _builtins.int
+    """How many of token_ids were forced."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -227,10 +230,11 @@ class TextChunk(_message.Message):
         hidden_states: _builtins.bytes = ...,
         pooled: _builtins.bytes = ...,
         replayed_text: _builtins.str = ...,
+        forced_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "replayed_text", b"replayed_text", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "forced_tokens", b"forced_tokens", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "replayed_text", b"replayed_text", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

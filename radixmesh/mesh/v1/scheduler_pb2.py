@@ -25,37 +25,37 @@ _sym_db = _symbol_database.Default()
 from radixmesh.mesh.v1 import common_pb2 as radixmesh_dot_mesh_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!radixmesh/mesh/v1/scheduler.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\"\x9e\x01\n\x06Orders\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12,\n\x07submits\x18\x02 \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Sequence\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x04\x12,\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"\x8c\x01\n\x07Updates\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12-\n\x08progress\x18\x02 \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Progress\x12)\n\x07replies\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\"\xf1\x03\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x0e\n\x06output\x18\x03 \x01(\x0c\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x11\n\tcache_key\x18\x07 \x01(\x0c\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\"\n\x15prompt_logprobs_start\x18\n \x01(\rH\x01\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x0b \x01(\rH\x02\x88\x01\x01\x12\x19\n\x11prompt_embeddings\x18\x0c \x01(\x0c\x12\x1c\n\x14second_segment_start\x18\r \x01(\r\x12\x0e\n\x06tenant\x18\x0e \x01(\t\x12\x0e\n\x06weight\x18\x0f \x01(\x02\x12\x10\n\x08priority\x18\x10 \x01(\x05\x12\x11\n\tcontinued\x18\x11 \x01(\x08\x12\x15\n\rinterruptions\x18\x12 \x01(\rB\x0f\n\r_seconds_leftB\x18\n\x16_prompt_logprobs_startB\x16\n\x14_hidden_states_start\"\xeb\x01\n\x08Progress\x12+\n\x07started\x18\x01 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Started\x12,\n\x08readouts\x18\x06 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Readout\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x32\n\x08logprobs\x18\x04 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\'\n\x05\x65nded\x18\x05 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Ended\",\n\x07Started\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"g\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x06reason\x18\x02 \x01(\x0e\x32\x1c.radixmesh.mesh.v1.EndReason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bpreemptions\x18\x04 \x01(\r\"C\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x04kind\x18\x02 \x01(\x0e\x32\x1e.radixmesh.mesh.v1.CommandKind\"z\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x05stats\x18\x03 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Stats\x12-\n\x08prefixes\x18\x04 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Prefixes\"1\n\x08Prefixes\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\"\xd7\x02\n\x05Stats\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x12\n\nfree_pages\x18\x03 \x01(\r\x12\x17\n\x0f\x65victable_pages\x18\x04 \x01(\r\x12\x12\n\nheld_pages\x18\x05 \x01(\r\x12\r\n\x05steps\x18\x06 \x01(\x04\x12\x12\n\nfed_tokens\x18\x07 \x01(\x04\x12\x15\n\rcached_tokens\x18\x08 \x01(\x04\x12\x18\n\x10generated_tokens\x18\t \x01(\x04\x12\x13\n\x0bpreemptions\x18\n \x01(\x04\x12\x15\n\rcancellations\x18\x0b \x01(\x04\x12\x1b\n\x13\x64\x65vice_busy_seconds\x18\x0c \x01(\x01\x12\x1b\n\x13\x64\x65vice_idle_seconds\x18\r \x01(\x01\x12\x19\n\x11scheduler_seconds\x18\x0e \x01(\x01\x12\x16\n\x0ewaiting_tokens\x18\x0f \x01(\x04*\xf5\x01\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45ND_REASON_LENGTH\x10\x01\x12\x19\n\x15\x45ND_REASON_STOP_TOKEN\x10\x02\x12\x1a\n\x16\x45ND_REASON_STOP_STRING\x10\x03\x12\x17\n\x13\x45ND_REASON_DEADLINE\x10\x04\x12\x16\n\x12\x45ND_REASON_INVALID\x10\x05\x12\x19\n\x15\x45ND_REASON_OVERLOADED\x10\x06\x12\x1a\n\x16\x45ND_REASON_INTERRUPTED\x10\x07\x12\x16\n\x12\x45ND_REASON_CRASHED\x10\x08*|\n\x0b\x43ommandKind\x12\x1c\n\x18\x43OMMAND_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43OMMAND_KIND_STATS\x10\x01\x12\x1c\n\x18\x43OMMAND_KIND_FLUSH_CACHE\x10\x02\x12\x19\n\x15\x43OMMAND_KIND_PREFIXES\x10\x03\x32N\n\tScheduler\x12\x41\n\x04Link\x12\x19.radixmesh.mesh.v1.Orders\x1a\x1a.radixmesh.mesh.v1.Updates(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!radixmesh/mesh/v1/scheduler.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\"\x9e\x01\n\x06Orders\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12,\n\x07submits\x18\x02 \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Sequence\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x04\x12,\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"\x8c\x01\n\x07Updates\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12-\n\x08progress\x18\x02 \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Progress\x12)\n\x07replies\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\"\x9a\x04\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x0e\n\x06output\x18\x03 \x01(\x0c\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x11\n\tcache_key\x18\x07 \x01(\x0c\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\"\n\x15prompt_logprobs_start\x18\n \x01(\rH\x01\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x0b \x01(\rH\x02\x88\x01\x01\x12\x19\n\x11prompt_embeddings\x18\x0c \x01(\x0c\x12\x1c\n\x14second_segment_start\x18\r \x01(\r\x12\x0e\n\x06tenant\x18\x0e \x01(\t\x12\x0e\n\x06weight\x18\x0f \x01(\x02\x12\x10\n\x08priority\x18\x10 \x01(\x05\x12\x11\n\tcontinued\x18\x11 \x01(\x08\x12\x15\n\rinterruptions\x18\x12 \x01(\r\x12\'\n\x05guide\x18\x13 \x01(\x0b\x32\x18.radixmesh.mesh.v1.GuideB\x0f\n\r_seconds_leftB\x18\n\x16_prompt_logprobs_startB\x16\n\x14_hidden_states_start\"\xfb\x01\n\x08Progress\x12+\n\x07started\x18\x01 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Started\x12,\n\x08readouts\x18\x06 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Readout\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x66orced\x18\x07 \x03(\r\x12\x32\n\x08logprobs\x18\x04 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\'\n\x05\x65nded\x18\x05 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Ended\"C\n\x07Started\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x15\n\rforced_tokens\x18\n \x01(\r\"g\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x06reason\x18\x02 \x01(\x0e\x32\x1c.radixmesh.mesh.v1.EndReason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bpreemptions\x18\x04 \x01(\r\"C\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x04kind\x18\x02 \x01(\x0e\x32\x1e.radixmesh.mesh.v1.CommandKind\"z\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x05stats\x18\x03 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Stats\x12-\n\x08prefixes\x18\x04 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Prefixes\"1\n\x08Prefixes\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\"\x85\x03\n\x05Stats\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x12\n\nfree_pages\x18\x03 \x01(\r\x12\x17\n\x0f\x65victable_pages\x18\x04 \x01(\r\x12\x12\n\nheld_pages\x18\x05 \x01(\r\x12\r\n\x05steps\x18\x06 \x01(\x04\x12\x12\n\nfed_tokens\x18\x07 \x01(\x04\x12\x15\n\rcached_tokens\x18\x08 \x01(\x04\x12\x18\n\x10generated_tokens\x18\t \x01(\x04\x12\x13\n\x0bpreemptions\x18\n \x01(\x04\x12\x15\n\rcancellations\x18\x0b \x01(\x04\x12\x1b\n\x13\x64\x65vice_busy_seconds\x18\x0c \x01(\x01\x12\x1b\n\x13\x64\x65vice_idle_seconds\x18\r \x01(\x01\x12\x19\n\x11scheduler_seconds\x18\x0e \x01(\x01\x12\x16\n\x0ewaiting_tokens\x18\x0f \x01(\x04\x12\x15\n\rforced_tokens\x18( \x01(\x04\x12\x15\n\rguide_seconds\x18) \x01(\x01*\x92\x02\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45ND_REASON_LENGTH\x10\x01\x12\x19\n\x15\x45ND_REASON_STOP_TOKEN\x10\x02\x12\x1a\n\x16\x45ND_REASON_STOP_STRING\x10\x03\x12\x17\n\x13\x45ND_REASON_DEADLINE\x10\x04\x12\x16\n\x12\x45ND_REASON_INVALID\x10\x05\x12\x19\n\x15\x45ND_REASON_OVERLOADED\x10\x06\x12\x1a\n\x16\x45ND_REASON_INTERRUPTED\x10\x07\x12\x16\n\x12\x45ND_REASON_CRASHED\x10\x08\x12\x1b\n\x17\x45ND_REASON_GUIDE_FAILED\x10\t*|\n\x0b\x43ommandKind\x12\x1c\n\x18\x43OMMAND_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43OMMAND_KIND_STATS\x10\x01\x12\x1c\n\x18\x43OMMAND_KIND_FLUSH_CACHE\x10\x02\x12\x19\n\x15\x43OMMAND_KIND_PREFIXES\x10\x03\x32N\n\tScheduler\x12\x41\n\x04Link\x12\x19.radixmesh.mesh.v1.Orders\x1a\x1a.radixmesh.mesh.v1.Updates(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'radixmesh.mesh.v1.scheduler_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENDREASON']._serialized_start=1872
-  _globals['_ENDREASON']._serialized_end=2117
-  _globals['_COMMANDKIND']._serialized_start=2119
-  _globals['_COMMANDKIND']._serialized_end=2243
+  _globals['_ENDREASON']._serialized_start=1998
+  _globals['_ENDREASON']._serialized_end=2272
+  _globals['_COMMANDKIND']._serialized_start=2274
+  _globals['_COMMANDKIND']._serialized_end=2398
   _globals['_ORDERS']._serialized_start=89
   _globals['_ORDERS']._serialized_end=247
   _globals['_UPDATES']._serialized_start=250
   _globals['_UPDATES']._serialized_end=390
   _globals['_SEQUENCE']._serialized_start=393
-  _globals['_SEQUENCE']._serialized_end=890
-  _globals['_PROGRESS']._serialized_start=893
-  _globals['_PROGRESS']._serialized_end=1128
-  _globals['_STARTED']._serialized_start=1130
-  _globals['_STARTED']._serialized_end=1174
-  _globals['_ENDED']._serialized_start=1176
-  _globals['_ENDED']._serialized_end=1279
-  _globals['_COMMAND']._serialized_start=1281
-  _globals['_COMMAND']._serialized_end=1348
-  _globals['_REPLY']._serialized_start=1350
-  _globals['_REPLY']._serialized_end=1472
-  _globals['_PREFIXES']._serialized_start=1474
-  _globals['_PREFIXES']._serialized_end=1523
-  _globals['_STATS']._serialized_start=1526
-  _globals['_STATS']._serialized_end=1869
-  _globals['_SCHEDULER']._serialized_start=2245
-  _globals['_SCHEDULER']._serialized_end=2323
+  _globals['_SEQUENCE']._serialized_end=931
+  _globals['_PROGRESS']._serialized_start=934
+  _globals['_PROGRESS']._serialized_end=1185
+  _globals['_STARTED']._serialized_start=1187
+  _globals['_STARTED']._serialized_end=1254
+  _globals['_ENDED']._serialized_start=1256
+  _globals['_ENDED']._serialized_end=1359
+  _globals['_COMMAND']._serialized_start=1361
+  _globals['_COMMAND']._serialized_end=1428
+  _globals['_REPLY']._serialized_start=1430
+  _globals['_REPLY']._serialized_end=1552
+  _globals['_PREFIXES']._serialized_start=1554
+  _globals['_PREFIXES']._serialized_end=1603
+  _globals['_STATS']._serialized_start=1606
+  _globals['_STATS']._serialized_end=1995
+  _globals['_SCHEDULER']._serialized_start=2400
+  _globals['_SCHEDULER']._serialized_end=2478
 # @@protoc_insertion_point(module_scope)

@@ -43,6 +43,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """
     END_REASON_CRASHED: _EndReason.ValueType  # 8
     """It makes a service fail, even alone."""
+    END_REASON_GUIDE_FAILED: _EndReason.ValueType  # 9
+    """Its grammar or one of its processors could not go on."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -63,6 +65,8 @@ again, with one more interruption.
 """
 END_REASON_CRASHED: EndReason.ValueType  # 8
 """It makes a service fail, even alone."""
+END_REASON_GUIDE_FAILED: EndReason.ValueType  # 9
+"""Its grammar or one of its processors could not go on."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 class _CommandKind:
@@ -176,6 +180,7 @@ class Sequence(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
     INTERRUPTIONS_FIELD_NUMBER: _builtins.int
+    GUIDE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice on a link."""
     prompt: _builtins.bytes
@@ -228,6 +233,8 @@ class Sequence(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The model's end tokens are among these unless the request ignores them."""
 
+    @_builtins.property
+    def guide(self) -> _common_pb2.Guide: ...
     def __init__(
         self,
         *,
@@ -249,10 +256,11 @@ class Sequence(_message.Message):
         priority: _builtins.int = ...,
         continued: _builtins.bool = ...,
         interruptions: _builtins.int = ...,
+        guide: _common_pb2.Guide | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
     _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
@@ -279,6 +287,7 @@ class Progress(_message.Message):
     READOUTS_FIELD_NUMBER: _builtins.int
     SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -298,6 +307,10 @@ class Progress(_message.Message):
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
+    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each i for which token_ids[i] was forced, in order."""
+
+    @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
         """One for each token of the sequences that asked for logprobs, in the same order."""
 
@@ -312,12 +325,13 @@ class Progress(_message.Message):
         readouts: _abc.Iterable[_common_pb2.Readout] | None = ...,
         sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        forced: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
         ended: _abc.Iterable[Global___Ended] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "logprobs", b"logprobs", "readouts", b"readouts", "sequence_ids", b"sequence_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "forced", b"forced", "logprobs", b"logprobs", "readouts", b"readouts", "sequence_ids", b"sequence_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,18 +343,22 @@ class Started(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that were found in the prefix cache when the sequence first ran."""
+    forced_tokens: _builtins.int
+    """How many of the tokens in Sequence.output had been forced."""
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        forced_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "forced_tokens", b"forced_tokens", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,6 +494,8 @@ class Stats(_message.Message):
     DEVICE_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     SCHEDULER_SECONDS_FIELD_NUMBER: _builtins.int
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    GUIDE_SECONDS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     free_pages: _builtins.int
@@ -495,6 +515,10 @@ class Stats(_message.Message):
     """Time spent planning steps and applying their results."""
     waiting_tokens: _builtins.int
     """Known tokens that have yet to be fed, or found in the cache."""
+    forced_tokens: _builtins.int
+    """Of generated_tokens."""
+    guide_seconds: _builtins.float
+    """Time that the worker's host spent on guides, mostly while the device ran."""
     def __init__(
         self,
         *,
@@ -513,10 +537,12 @@ class Stats(_message.Message):
         device_idle_seconds: _builtins.float = ...,
         scheduler_seconds: _builtins.float = ...,
         waiting_tokens: _builtins.int = ...,
+        forced_tokens: _builtins.int = ...,
+        guide_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "fed_tokens", b"fed_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,21 +26,27 @@ class TokenizerHello(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The hub name or folder, as the operator gave it."""
     has_chat_template: _builtins.bool
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
+    @_builtins.property
+    def thinking(self) -> _common_pb2.Thinking:
+        """Set if the model reasons. `open` is not."""
+
     def __init__(
         self,
         *,
         hello: _common_pb2.Hello | None = ...,
         path: _builtins.str = ...,
         has_chat_template: _builtins.bool = ...,
+        thinking: _common_pb2.Thinking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "hello", b"hello", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "hello", b"hello", "path", b"path", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -56,6 +62,7 @@ class EncodeRequest(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
     BARE_FIELD_NUMBER: _builtins.int
+    CONSTRAINT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     max_tokens: _builtins.int
     """If set, a longer prompt will be refused, so its ids need not be sent."""
@@ -67,6 +74,10 @@ class EncodeRequest(_message.Message):
     def conversation(self) -> Global___Conversation: ...
     @_builtins.property
     def pair(self) -> Global___Pair: ...
+    @_builtins.property
+    def constraint(self) -> Global___Constraint:
+        """May come with no input."""
+
     def __init__(
         self,
         *,
@@ -76,16 +87,56 @@ class EncodeRequest(_message.Message):
         max_tokens: _builtins.int = ...,
         truncate: _builtins.bool = ...,
         bare: _builtins.bool = ...,
+        constraint: Global___Constraint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "input", b"input", "pair", b"pair", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "conversation", b"conversation", "input", b"input", "pair", b"pair", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "conversation", b"conversation", "input", b"input", "max_tokens", b"max_tokens", "pair", b"pair", "text", b"text", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "constraint", b"constraint", "conversation", b"conversation", "input", b"input", "max_tokens", b"max_tokens", "pair", b"pair", "text", b"text", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "conversation", "pair"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class Constraint(_message.Message):
+    """What the answer must match, as its sender wrote it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    GBNF_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    STRUCTURAL_TAG_FIELD_NUMBER: _builtins.int
+    json_schema: _builtins.str
+    regex: _builtins.str
+    gbnf: _builtins.str
+    lark: _builtins.str
+    choices: _builtins.str
+    """A JSON array of strings."""
+    structural_tag: _builtins.str
+    def __init__(
+        self,
+        *,
+        json_schema: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        gbnf: _builtins.str = ...,
+        lark: _builtins.str = ...,
+        choices: _builtins.str = ...,
+        structural_tag: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "gbnf", b"gbnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "gbnf", b"gbnf", "json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "gbnf", "lark", "choices", "structural_tag"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Constraint: _TypeAlias = Constraint  # noqa: Y015
 
 @_typing.final
 class Conversation(_message.Message):
@@ -149,17 +200,25 @@ class EncodeResponse(_message.Message):
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     STOP_STRINGS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
     ids: _builtins.bytes
     """Array of the prompt's tokens; empty if there are more than max_tokens."""
     count: _builtins.int
     second_segment_start: _builtins.int
     """As in Sequence."""
+    grammar: _builtins.str
+    """As in Guide; empty if the output is free."""
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What ends a turn, if the chat template says so."""
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def thinking(self) -> _common_pb2.Thinking:
+        """Set for a conversation, if the model reasons."""
+
     def __init__(
         self,
         *,
@@ -168,10 +227,12 @@ class EncodeResponse(_message.Message):
         second_segment_start: _builtins.int = ...,
         stop_strings: _abc.Iterable[_builtins.str] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        grammar: _builtins.str = ...,
+        thinking: _common_pb2.Thinking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ids", b"ids", "second_segment_start", b"second_segment_start", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "grammar", b"grammar", "ids", b"ids", "second_segment_start", b"second_segment_start", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

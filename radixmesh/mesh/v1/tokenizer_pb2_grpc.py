@@ -63,7 +63,8 @@ class TokenizerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Encode(self, request, context):
-        """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user.
+        """A prompt that cannot be encoded gets INVALID_ARGUMENT, and a grammar that cannot be used gets
+        FAILED_PRECONDITION, each with a message for the user.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,9 @@ class TokenizerStub:
     Watch: _grpc.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]
     """Greets, then sends empty messages as heartbeats."""
     Encode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]
-    """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+    """A prompt that cannot be encoded gets INVALID_ARGUMENT, and a grammar that cannot be used gets
+    FAILED_PRECONDITION, each with a message for the user.
+    """
     Decode: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]
 
 @_typing.type_check_only
@@ -44,7 +46,9 @@ class TokenizerAsyncStub(TokenizerStub):
     Watch: _aio.UnaryStreamMultiCallable[_common_pb2.Hello, _tokenizer_pb2.TokenizerHello]  # type: ignore[assignment]
     """Greets, then sends empty messages as heartbeats."""
     Encode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeRequest, _tokenizer_pb2.EncodeResponse]  # type: ignore[assignment]
-    """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+    """A prompt that cannot be encoded gets INVALID_ARGUMENT, and a grammar that cannot be used gets
+    FAILED_PRECONDITION, each with a message for the user.
+    """
     Decode: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeRequest, _tokenizer_pb2.DecodeResponse]  # type: ignore[assignment]
 
 class TokenizerServicer(metaclass=_abc_1.ABCMeta):
@@ -62,7 +66,9 @@ class TokenizerServicer(metaclass=_abc_1.ABCMeta):
         request: _tokenizer_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.EncodeResponse, _abc.Awaitable[_tokenizer_pb2.EncodeResponse]]:
-        """A prompt that cannot be encoded gets INVALID_ARGUMENT, with a message for the user."""
+        """A prompt that cannot be encoded gets INVALID_ARGUMENT, and a grammar that cannot be used gets
+        FAILED_PRECONDITION, each with a message for the user.
+        """
 
     @_abc_1.abstractmethod
     def Decode(

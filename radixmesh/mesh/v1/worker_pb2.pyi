@@ -25,19 +25,29 @@ class Plans(_message.Message):
 
     HELLO_FIELD_NUMBER: _builtins.int
     PLANS_FIELD_NUMBER: _builtins.int
+    PREPARATIONS_FIELD_NUMBER: _builtins.int
+    FORGOTTEN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
     def plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan]: ...
+    @_builtins.property
+    def preparations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Preparation]: ...
+    @_builtins.property
+    def forgotten(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ids of guides that no plan in flight, and no later one, names. Applied after `preparations`."""
+
     def __init__(
         self,
         *,
         hello: _common_pb2.Hello | None = ...,
         plans: _abc.Iterable[Global___Plan] | None = ...,
+        preparations: _abc.Iterable[Global___Preparation] | None = ...,
+        forgotten: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "plans", b"plans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgotten", b"forgotten", "hello", b"hello", "plans", b"plans", "preparations", b"preparations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -50,6 +60,7 @@ class Results(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     FAULTS_FIELD_NUMBER: _builtins.int
+    PREPARED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
@@ -60,20 +71,94 @@ class Results(_message.Message):
     def faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fault]:
         """At most one, as the last word of an epoch."""
 
+    @_builtins.property
+    def prepared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prepared]:
+        """In any order."""
+
     def __init__(
         self,
         *,
         hello: _common_pb2.Hello | None = ...,
         results: _abc.Iterable[Global___Result] | None = ...,
         faults: _abc.Iterable[Global___Fault] | None = ...,
+        prepared: _abc.Iterable[Global___Prepared] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "prepared", b"prepared", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Results: _TypeAlias = Results  # noqa: Y015
+
+@_typing.final
+class Preparation(_message.Message):
+    """Makes a guide ready, between steps or beside them. It then follows its sequence from slot to
+    slot, until it is forgotten or the epoch ends.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    GUIDE_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Above 0, and never used twice in an epoch."""
+    prompt: _builtins.bytes
+    """Arrays. These four are as in Sequence."""
+    output: _builtins.bytes
+    min_tokens: _builtins.int
+    @_builtins.property
+    def guide(self) -> _common_pb2.Guide: ...
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        guide: _common_pb2.Guide | None = ...,
+        prompt: _builtins.bytes = ...,
+        output: _builtins.bytes = ...,
+        min_tokens: _builtins.int = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "id", b"id", "min_tokens", b"min_tokens", "output", b"output", "prompt", b"prompt", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Preparation: _TypeAlias = Preparation  # noqa: Y015
+
+@_typing.final
+class Prepared(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    error: _builtins.str
+    """Why it cannot be used; empty if it can."""
+    forced_tokens: _builtins.int
+    """How many tokens of `output` had been forced."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        error: _builtins.str = ...,
+        forced_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "forced_tokens", b"forced_tokens", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prepared: _TypeAlias = Prepared  # noqa: Y015
 
 @_typing.final
 class Fault(_message.Message):
@@ -130,7 +215,9 @@ class Plan(_message.Message):
       keeps that token and its position on the device, so the scheduler need not have seen it.
     logits: how many of the span's last positions need logits. With none, nothing is sampled.
 
-    The worker advances by one token and samples from one position: it refuses larger values.
+    The worker samples from one position, and refuses a larger `logits`. It advances by more than
+    one token where a guide forces those that follow. Such a span produces a token for each that it
+    feeds: the forced ones, then the draw.
     """
     tokens: _builtins.bytes
     """Array of the known tokens of all feeding spans, in their order."""
@@ -192,7 +279,10 @@ class Admission(_message.Message):
     SLOT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     EXTRAS_FIELD_NUMBER: _builtins.int
+    GUIDE_ID_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
+    guide_id: _builtins.int
+    """Of a guide that is prepared, or 0."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
@@ -205,10 +295,11 @@ class Admission(_message.Message):
         slot: _builtins.int = ...,
         sampling: _common_pb2.Sampling | None = ...,
         extras: Global___Extras | None = ...,
+        guide_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "guide_id", b"guide_id", "sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -275,6 +366,9 @@ class Result(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     READOUTS_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    GUIDE_SECONDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     counts: _builtins.bytes
     """Array of how many tokens each span produced."""
@@ -284,6 +378,8 @@ class Result(_message.Message):
     """Time that the device spent on the step."""
     idle_seconds: _builtins.float
     """Time that the device waited between the step before and this one."""
+    guide_seconds: _builtins.float
+    """Time that the host spent on the step's guides."""
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]:
         """One for each token of the spans whose sequence asked for logprobs, in the same order."""
@@ -294,6 +390,12 @@ class Result(_message.Message):
         result in the step that feeds its last token.
         """
 
+    @_builtins.property
+    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The indices of those `tokens` that were forced, in order."""
+
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]: ...
     def __init__(
         self,
         *,
@@ -304,11 +406,38 @@ class Result(_message.Message):
         busy_seconds: _builtins.float = ...,
         idle_seconds: _builtins.float = ...,
         readouts: _abc.Iterable[_common_pb2.Readout] | None = ...,
+        forced: _abc.Iterable[_builtins.int] | None = ...,
+        failures: _abc.Iterable[Global___Failure] | None = ...,
+        guide_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "counts", b"counts", "idle_seconds", b"idle_seconds", "logprobs", b"logprobs", "readouts", b"readouts", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "counts", b"counts", "failures", b"failures", "forced", b"forced", "guide_seconds", b"guide_seconds", "idle_seconds", b"idle_seconds", "logprobs", b"logprobs", "readouts", b"readouts", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Failure(_message.Message):
+    """A slot's guide cannot go on. Its tokens from this step on mean nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Failure: _TypeAlias = Failure  # noqa: Y015
