@@ -28,6 +28,7 @@ MAX_DIGESTS = 1 << 15
 _LEAST_BLOCK_TOKENS = 16
 
 _CRASHED = "this request crashes the model's worker, even when it runs alone"
+_FATAL = "the model's worker is lost whenever this request runs, even when it runs alone"
 _TOO_LARGE = "the model's worker has too little memory for this request, even when it runs alone"
 
 
@@ -83,7 +84,7 @@ class Scheduler:
         elif self._lessons.convict(sequence):
             self._end(sequence, pb.END_REASON_CRASHED, _CRASHED)
         else:
-            self._trials.add(sequence, order.interruptions, now)
+            self._trials.waiting[sequence] = order.interruptions
 
     def cancel(self, client: Client, sequence_id: int) -> None:
         if sequence := client.sequences.get(sequence_id):
@@ -133,12 +134,14 @@ class Scheduler:
     def interrupt(self, fault: Fault | None, now: float) -> None:
         """End the epoch, and tell those who may be its cause.
 
-        With no `fault`, the worker went without a word: it may have been killed, so none is failed.
+        With no `fault`, the worker went without a word: it may have been killed.
         """
         in_flight, alone = self._batch.in_flight, self._trials.current
         suspects = self._batch.holders() if in_flight else []
         if fault is None:
-            if alone and in_flight:
+            if alone and in_flight and self._trials.is_last_try:
+                self._tell(alone, pb.END_REASON_CRASHED, _FATAL)
+            elif alone and in_flight:
                 self._lessons.vanished_under(alone)
         elif fault.out_of_memory:
             size = next((step.size for step in in_flight if step.number == fault.step), 1)
@@ -166,8 +169,7 @@ class Scheduler:
     def wake_time(self, now: float) -> float:
         """When there is something to do even if no event comes; infinite if never."""
         hold = self._pacer.hold_until
-        wake = min(self._next_expiry, hold if hold > now else math.inf)
-        return min(wake, self._trials.wake_time(now)) if self._trials.waiting else wake
+        return min(self._next_expiry, hold if hold > now else math.inf)
 
     def may_plan(self, now: float) -> bool:
         has_room = len(self._batch.in_flight) < self._pacer.depth
@@ -223,7 +225,7 @@ class Scheduler:
     def _fill(self, now: float) -> Step:
         trials, suspect = self._trials, None
         if trials.current or trials.waiting:
-            suspect = trials.due(now, others_live=self._live > len(trials.waiting))
+            suspect = trials.due()
         size = (self._lessons.alone if suspect else self._lessons.together).at(now)
         step = Step(self._next_step, min(size, self._capacity.max_feed_tokens))
         if not suspect or suspect is trials.current:

@@ -4,15 +4,16 @@ import hashlib
 import math
 from collections import deque
 
-from radixmesh.links import SUSPECT_AFTER, TRIAL_TOKENS
+from radixmesh.links import TRIAL_TOKENS
 from radixmesh.services.scheduler.sequence import Sequence
 
 UNLIMITED = 1 << 30
 
+MOST_INTERRUPTIONS = 5
+"""The last of so many fails a sequence that ran alone, though nothing says why the worker went."""
+
 _GROWTH_SECONDS = 5.0
 _MOST_GROWTH_SECONDS = 3600.0
-_DELAY_SECONDS = 0.25
-_MOST_DELAY_SECONDS = 30.0
 
 
 class Allowance:
@@ -75,36 +76,25 @@ class Trials:
 
     def __init__(self) -> None:
         self.current: Sequence | None = None
-        self.waiting: dict[Sequence, tuple[float, float]] = {}
-        """When each may start if nothing else runs, and when in any case."""
+        self.waiting: dict[Sequence, int] = {}
+        """With its interruptions."""
+        self.is_last_try = False
+        """For the current one."""
         self._cleared_at = 0
-
-    def add(self, sequence: Sequence, interruptions: int, now: float) -> None:
-        """One that may be killing workers, with no proof, must leave others time to run."""
-        if (repeats := min(interruptions - SUSPECT_AFTER, 16)) > 0:
-            delay = min(_DELAY_SECONDS * 2**repeats, _MOST_DELAY_SECONDS)
-            self.waiting[sequence] = now + _DELAY_SECONDS, now + delay
-        else:
-            self.waiting[sequence] = now, now
 
     def discard(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         if sequence is self.current:
             self.current = None
 
-    def due(self, now: float, others_live: bool) -> Sequence | None:
+    def due(self) -> Sequence | None:
         """The suspect whose trial goes on, or should begin."""
         if self.current and len(self.current.tokens) >= self._cleared_at:
             self.current = None
-        due = (each for each, times in self.waiting.items() if times[others_live] <= now)
-        return self.current or next(due, None)
-
-    def wake_time(self, now: float) -> float:
-        """While others run, their steps wake the scheduler."""
-        return min((idle for idle, _ in self.waiting.values() if idle > now), default=math.inf)
+        return self.current or next(iter(self.waiting), None)
 
     def begin(self, sequence: Sequence) -> None:
-        del self.waiting[sequence]
+        self.is_last_try = self.waiting.pop(sequence) + 1 >= MOST_INTERRUPTIONS
         self.current, self._cleared_at = sequence, len(sequence.tokens) + TRIAL_TOKENS
 
 

@@ -21,7 +21,7 @@ from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Output
 from radixmesh.services.scheduler.core import Scheduler
-from radixmesh.services.scheduler.faults import Lessons
+from radixmesh.services.scheduler.faults import MOST_INTERRUPTIONS, Lessons
 from radixmesh.services.scheduler.sequence import Client
 from radixmesh.settings import Settings
 from tests.scheduler.fake_worker import (
@@ -38,9 +38,25 @@ SERVED = ServedModel(Hello(model=MODEL, capacity=capacity()), Settings())
 TEXTS = ([b"a", b"b", b"ab", b"\xe4\xb8", b"\x96"] * VOCABULARY)[:VOCABULARY]
 PIECES = Pieces(TEXTS, TEXTS)
 
-POISONS = {100: "raises", 200: "segfaults", 300: "is too large", 400: "raises when advancing"}
+POISONS = {
+    100: "raises",
+    200: "segfaults",
+    300: "is too large",
+    400: "raises when advancing",
+    500: "gets it killed",
+}
 """By the seed of a sequence's first choice."""
 KILLS = "worker", "scheduler", "detokenizer"
+
+
+def frames_into(queue):
+    """What a ledger connects to."""
+
+    def frame(size):
+        queue.append(TextOrders())
+        return queue[-1]
+
+    return frame
 
 
 class Replica:
@@ -57,6 +73,7 @@ class Replica:
         """The most tokens of a step."""
         self.ledger, self.lessons, self.counts = Ledger(), Lessons(), counts
         self.frozen = None
+        self.killed_alone = set()
         self.client = None
         self.start_epoch()
         self.relink()
@@ -73,15 +90,13 @@ class Replica:
         self.client, self.filter = Client(), Filter(PIECES, MODEL.hidden_size)
         self.orders, self.onward, self.updates, self.texts = (deque() for _ in range(4))
         self.ledger.disconnect()
-        self.ledger.connect(self.frame)
-
-    def frame(self, size):
-        self.orders.append(TextOrders())
-        return self.orders[-1]
+        self.ledger.connect(frames_into(self.orders))
 
     def kill(self, service, rng, now):
         self.frozen = None
         if service == "worker":
+            if alone := self.core._trials.current:
+                self.killed_alone.add(alone.id)
             self.lose_worker(None, rng, now)
             return
         if service == "scheduler":
@@ -142,8 +157,8 @@ class Replica:
             self.lose_worker(Fault(out_of_memory=True, step=plan.step), rng, now)
         elif "raises" in met or met.get("raises when advancing") == ADVANCE:
             self.lose_worker(Fault(message="raised"), rng, now, follows_crash=True)
-        elif "segfaults" in met:
-            self.lose_worker(None, rng, now, follows_crash=True)
+        elif "segfaults" in met or "gets it killed" in met:
+            self.lose_worker(None, rng, now, follows_crash="segfaults" in met)
         else:
             self.results.append(result)
 
@@ -203,12 +218,14 @@ def expected_text(order, tokens):
     return tokens, text
 
 
-def check(generation, order, counts):
+def check(generation, order, counts, killed_alone):
     poison = POISONS.get(order.sequence.sampling.seed)
     if generation.error:
-        assert poison, f"an innocent request failed: {generation.error}"
+        interruptions = generation.order.sequence.interruptions + 1
+        unlucky = generation.id in killed_alone and interruptions >= MOST_INTERRUPTIONS
+        assert poison or unlucky, f"an innocent request failed: {generation.error}"
         assert "even when it runs alone" in str(generation.error)
-        counts[poison] += 1
+        counts[poison or "unlucky"] += 1
         return
     assert poison in (None, "raises when advancing"), "poison got through"
     parts = [generation.take()]
@@ -269,7 +286,7 @@ def simulate(seed, turns=250):
             replica.move(rng, now)
     assert not any(replica.ledger for replica in replicas), "a sequence is stuck"
     for generation, order in orders.items():
-        check(generation, order, counts)
+        check(generation, order, counts, replicas[0].killed_alone | replicas[1].killed_alone)
     return counts
 
 

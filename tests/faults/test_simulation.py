@@ -46,7 +46,7 @@ def count_output_as_prompt(real):
     [
         (Lessons, "meet_worker", blame_for_kills, "an innocent request failed"),
         (Batch, "fill", try_in_company, "an innocent request failed"),
-        (Scheduler, "interrupt", never_shrink, "stuck"),
+        (Scheduler, "interrupt", never_shrink, "an innocent request failed"),
         (Extras, "describe", count_output_as_prompt, "wrong output"),
         (ledger, "_catch_up", lambda real: lambda generation: None, "wrong output"),
     ],

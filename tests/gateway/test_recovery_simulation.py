@@ -4,7 +4,6 @@ import random
 from collections import deque
 
 from radixmesh.arrays import pack
-from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.services.detokenizer.filter import Filter
 from radixmesh.services.detokenizer.pieces import Pieces
@@ -15,6 +14,7 @@ from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Output
 from radixmesh.settings import Settings
+from tests.faults.simulator import frames_into
 from tests.gateway.echo_scheduler import HIDDEN_SIZE, UNEVEN_SEEDS, Echo, greeting, step
 
 MODEL = ServedModel(greeting(256, 4096), Settings())
@@ -27,11 +27,7 @@ class Link:
         self.filter, self.echoes = Filter(PIECES, HIDDEN_SIZE), {}
         self.orders, self.onward, self.updates, self.texts = (deque() for _ in range(4))
         self.ledger = ledger
-        ledger.connect(self.frame)
-
-    def frame(self, size):
-        self.orders.append(TextOrders())
-        return self.orders[-1]
+        ledger.connect(frames_into(self.orders))
 
     def move(self, hop, now):
         if hop == 0 and self.orders:

@@ -1,7 +1,5 @@
 """Suspects and lack of memory, across epochs."""
 
-import math
-
 from radixmesh.arrays import unpack
 from radixmesh.links import TRIAL_TOKENS
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
@@ -26,21 +24,20 @@ def test_a_suspect_runs_alone_for_its_first_tokens_and_then_with_the_others():
     assert list(map(spans, rig.plans[: TRIAL_TOKENS + 1])) == [1] * TRIAL_TOKENS + [4]
 
 
-def test_a_suspect_that_is_never_cleared_leaves_others_ever_more_time():
-    def wait(interruptions, others):
-        rig = Rig(capacity(num_pages=1024), busy_seconds=0.125)
-        suspect = rig.submit(order(0, [0], interruptions=interruptions))
-        for id in range(others):
-            rig.submit(order(1 + id, [1], 1000))
+def test_a_worker_that_goes_without_a_word_fails_a_suspect_only_at_its_fifth_interruption():
+    def reasons(interruptions, steps):
+        rig = Rig(capacity(), disable_overlap_schedule=True)
+        records = [rig.submit(order(id, [id], 30, interruptions=interruptions)) for id in (0, 1)]
         rig.turn()
-        while not suspect.tokens:
-            if not rig.in_flight:
-                rig.now = rig.core.wake_time(rig.now)
-            rig.step()
-        return math.floor(rig.now)
+        rig.step(steps)
+        rig.core.interrupt(None, rig.now)
+        rig.listen()
+        return [record.ended and record.ended.reason for record in records]
 
-    assert [wait(count, 1) for count in (2, 5, 7, 1000)] == [0, 2, 8, 30]
-    assert wait(1000, 0) == 0
+    interrupted, crashed = pb.END_REASON_INTERRUPTED, pb.END_REASON_CRASHED
+    assert reasons(3, steps=0) == [interrupted, None]
+    assert reasons(4, steps=0) == [crashed, None]
+    assert reasons(4, steps=2 * TRIAL_TOKENS + 1) == [interrupted, interrupted]
 
 
 def test_a_shortage_passes_ever_more_slowly_if_it_returns():
