@@ -42,7 +42,6 @@ class Fleet:
         self._identity: object = None
         self._draining: Set[str] = set()
         self._parked = Ledger()
-        self._ledgers = [self._parked]
         self._router = Router()
         self._give_up: asyncio.TimerHandle | None = None
 
@@ -67,9 +66,9 @@ class Fleet:
 
     def ledger_of(self, generation: Generation) -> Ledger:
         """The one that has it now. Once it has ended, one that knows nothing of it."""
-        for ledger in self._ledgers:
-            if generation in ledger:
-                return ledger
+        for replica in self.peers.values():
+            if generation in replica.ledger:
+                return replica.ledger
         return self._parked
 
     def fail_all(self, message: str) -> None:
@@ -99,14 +98,16 @@ class Fleet:
     def join(self, address: str) -> Coroutine[Any, Any, None]:
         """Returns what must run for as long as the replica is known."""
         replica = self.peers[address] = Replica(address, self._settings, self._rearrange)
-        self._ledgers.append(replica.ledger)
         return self._keep(replica)
 
     def leave(self, address: str) -> None:
         """Forget one that is not linked."""
-        self._ledgers.remove(ledger := self.peers.pop(address).ledger)
-        for generation in ledger.hand_over():
+        for generation in self.peers.pop(address).ledger.hand_over():
             self.add(generation)
+
+    @property
+    def _ledgers(self) -> list[Ledger]:
+        return [self._parked, *(replica.ledger for replica in self.peers.values())]
 
     def _fits(self, replica: Replica) -> bool:
         return replica.model is not None and _identity(replica.model) == self._identity

@@ -102,6 +102,8 @@ class Generation:
         self.token_ids: list[int] = []
         self.id = 0
         """Of the sequence on the link."""
+        self.paused = False
+        """Set by its ledger. It outlasts a move to another."""
         self.held_bytes = 0
         self.has_readouts = False
         self.cached_tokens = 0
@@ -119,7 +121,6 @@ class Generation:
         self.pooled = b""
 
         self._started = False
-        self._paused = False
         self._due = 0
         self._outputs: deque[Output] = deque()
         self._notify = notify
@@ -181,8 +182,7 @@ class Generation:
             output = Output.join(parts)
         if self._outputs or self.error:
             self._notify(self)
-        elif self._paused:
-            self._paused = False
+        elif self.paused:
             self.request.source.resume(self)
         if output.finish:
             self.count_as_read()
@@ -202,7 +202,6 @@ class Generation:
             tokens > limits.UNREAD_TOKENS + request.stream_interval
             and tokens * request.token_bytes > limits.UNREAD_BYTES
         ):
-            self._paused = True
             request.source.pause(self)
 
     def _start(self, chunk: TextChunk) -> None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from itertools import count
-from weakref import WeakSet
 
 from radixmesh.links import TRIAL_TOKENS
 from radixmesh.mesh.v1 import scheduler_pb2
@@ -20,9 +19,6 @@ _REFUSALS = {
 
 _numbers = count(1)
 """A sequence gets a new id whenever it is sent, so late chunks of an earlier attempt find none."""
-
-_paused = WeakSet[Generation]()
-"""Shared, so that a pause outlasts a move to another replica."""
 
 
 class Ledger:
@@ -63,13 +59,13 @@ class Ledger:
     def pause(self, generation: Generation) -> None:
         """Free its slot and take no more output, until `resume`. Does nothing if it has ended."""
         if generation in self._open:
-            _paused.add(generation)
+            generation.paused = True
             self._recall(generation)
 
     def resume(self, generation: Generation) -> None:
         """Does nothing unless it is here, and paused."""
-        if generation in _paused and generation in self._open:
-            _paused.remove(generation)
+        if generation.paused and generation in self._open:
+            generation.paused = False
             self._send(generation)
 
     def hand_over(self) -> list[Generation]:
@@ -114,7 +110,7 @@ class Ledger:
             generation.fail(ApiError(Reason.UNAVAILABLE, message))
 
     def _send(self, generation: Generation) -> None:
-        if not self._frame or generation in _paused:
+        if not self._frame or generation.paused:
             return
         sequence = generation.order.sequence
         if generation.id:

@@ -1,10 +1,9 @@
 """The choices of one call's prompts, with one reader."""
 
-import asyncio
-import time
 from collections.abc import Sequence
 from typing import Self
 
+from radixmesh.links import in_slices
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
@@ -81,14 +80,11 @@ class Stream:
         """One bad prompt refuses the call, before any output is read."""
         if sum(min(draft.n or 1, limits.CHOICES) for draft in self._drafts) > limits.SEQUENCES:
             raise self._drafts[0].invalid("n", f"times the prompts may be {limits.SEQUENCES}")
-        turn_ends, index = time.monotonic() + limits.TURN_SECONDS, 0
+        admitted = None
         try:
-            for index in range(len(self._drafts)):
-                self._submit(self._drafts[index])
-                if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + limits.TURN_SECONDS
-            for index in range(len(self._groups)):
-                await self._gateway.admitted(self._groups[index])
+            await in_slices(map(self._submit, self._drafts))
+            for admitted in range(len(self._groups)):
+                await self._gateway.admitted(self._groups[admitted])
         except ApiError as error:
-            raise ApiError(error.reason, f"{error} (at entry {index})", error.param) from None
+            entry = len(self._groups) if admitted is None else admitted
+            raise ApiError(error.reason, f"{error} (at entry {entry})", error.param) from None
