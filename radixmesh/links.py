@@ -34,6 +34,11 @@ TRIAL_TOKENS = 4
 """So many tokens on one link clear a sequence of its interruptions. One would not do: a sequence
 could be fed without harm, and crash each worker as it advances."""
 
+PROFILE_STEPS = 1000
+"""The most in one profile, which a worker holds in memory."""
+PROFILE_SECONDS = 300
+"""How long a worker may take to start or to write one, in which it sends nothing."""
+
 _SLICE_SECONDS = 0.0002
 _PARTING_SECONDS = 1.0
 _LINGER_SECONDS = 0.02
@@ -170,6 +175,8 @@ class Inbox(Generic[Frame]):
 
     def __init__(self, peer: str, frames: AsyncIterable[Frame], freeze_seconds: float) -> None:
         self.greeted = False
+        self.excused_seconds = 0.0
+        """Of silence that the peer has announced."""
         self._peer = peer
         self._frames = aiter(frames)
         self._freeze_seconds = freeze_seconds
@@ -199,7 +206,7 @@ class Inbox(Generic[Frame]):
 
     async def _watch(self) -> None:
         # Beats are counted, not seconds, so a process that was itself stopped blames nobody.
-        while (self._missed - 1) * BEAT_SECONDS < self._freeze_seconds:
+        while (self._missed - 1) * BEAT_SECONDS < self._freeze_seconds + self.excused_seconds:
             self._missed += 1
             await asyncio.sleep(BEAT_SECONDS)
         raise SilenceError(f"the {self._peer} was silent for {self._freeze_seconds:g} s")

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 Value = str | int | float | bool | list[str]
 Attributes = dict[str, Value]
 
-_TRACEPARENT = re.compile(r"(?!ff)([\da-f]{2})-([\da-f]{32})-([\da-f]{16})-([\da-f]{2})(-.*)?", re.A)
+_TRACEPARENT = re.compile(
+    r"(?!ff)([\da-f]{2})-([\da-f]{32})-([\da-f]{16})-([\da-f]{2})(-.*)?", re.A
+)
 
 exporter: "Exporter | None" = None
 """Set while this process sends traces."""

@@ -54,6 +54,89 @@ class DrainRequest(_message.Message):
 Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
 
 @_typing.final
+class StartProfileRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_DIR_FIELD_NUMBER: _builtins.int
+    PROFILE_PREFIX_FIELD_NUMBER: _builtins.int
+    START_STEP_FIELD_NUMBER: _builtins.int
+    NUM_STEPS_FIELD_NUMBER: _builtins.int
+    ACTIVITIES_FIELD_NUMBER: _builtins.int
+    WITH_STACK_FIELD_NUMBER: _builtins.int
+    RECORD_SHAPES_FIELD_NUMBER: _builtins.int
+    output_dir: _builtins.str
+    """A folder within the worker's --profile-dir."""
+    profile_prefix: _builtins.str
+    """Begins the file's name."""
+    start_step: _builtins.int
+    """How many steps pass first."""
+    num_steps: _builtins.int
+    """After so many steps, the profile stops by itself. 0 is the most that one may have."""
+    with_stack: _builtins.bool
+    """Record Python's calls, too."""
+    record_shapes: _builtins.bool
+    """Record the shapes of each operation's inputs."""
+    @_builtins.property
+    def activities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of CPU, GPU and MEM. None is CPU and GPU."""
+
+    def __init__(
+        self,
+        *,
+        output_dir: _builtins.str = ...,
+        profile_prefix: _builtins.str = ...,
+        start_step: _builtins.int = ...,
+        num_steps: _builtins.int = ...,
+        activities: _abc.Iterable[_builtins.str] | None = ...,
+        with_stack: _builtins.bool = ...,
+        record_shapes: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "num_steps", b"num_steps", "output_dir", b"output_dir", "profile_prefix", b"profile_prefix", "record_shapes", b"record_shapes", "start_step", b"start_step", "with_stack", b"with_stack"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StartProfileRequest: _TypeAlias = StartProfileRequest  # noqa: Y015
+
+@_typing.final
+class StopProfileRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StopProfileRequest: _TypeAlias = StopProfileRequest  # noqa: Y015
+
+@_typing.final
+class Profiles(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATHS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each on the machine of its worker."""
+
+    def __init__(
+        self,
+        *,
+        paths: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["paths", b"paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profiles: _TypeAlias = Profiles  # noqa: Y015
+
+@_typing.final
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

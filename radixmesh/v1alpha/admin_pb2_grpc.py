@@ -49,6 +49,16 @@ class AdminStub(object):
                 request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Status.FromString,
                 _registered_method=True)
+        self.StartProfile = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/StartProfile',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.StartProfileRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.FromString,
+                _registered_method=True)
+        self.StopProfile = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/StopProfile',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.StopProfileRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -76,6 +86,20 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StartProfile(self, request, context):
+        """Starts torch's profiler in the worker of every replica.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopProfile(self, request, context):
+        """Answers once the files are written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +117,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Undrain,
                     request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Status.SerializeToString,
+            ),
+            'StartProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProfile,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.StartProfileRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.SerializeToString,
+            ),
+            'StopProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopProfile,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.StopProfileRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +210,60 @@ class Admin(object):
             '/radixmesh.v1alpha.Admin/Undrain',
             radixmesh_dot_v1alpha_dot_admin__pb2.DrainRequest.SerializeToString,
             radixmesh_dot_v1alpha_dot_admin__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/StartProfile',
+            radixmesh_dot_v1alpha_dot_admin__pb2.StartProfileRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/StopProfile',
+            radixmesh_dot_v1alpha_dot_admin__pb2.StopProfileRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.FromString,
             options,
             channel_credentials,
             insecure,

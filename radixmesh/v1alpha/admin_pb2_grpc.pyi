@@ -39,6 +39,10 @@ class AdminStub:
     """
     Undrain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Status]
     """Lets a drained replica take requests again."""
+    StartProfile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StartProfileRequest, _admin_pb2.Profiles]
+    """Starts torch's profiler in the worker of every replica."""
+    StopProfile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]
+    """Answers once the files are written."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -51,6 +55,10 @@ class AdminAsyncStub(AdminStub):
     """
     Undrain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Status]  # type: ignore[assignment]
     """Lets a drained replica take requests again."""
+    StartProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.StartProfileRequest, _admin_pb2.Profiles]  # type: ignore[assignment]
+    """Starts torch's profiler in the worker of every replica."""
+    StopProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]  # type: ignore[assignment]
+    """Answers once the files are written."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -78,5 +86,21 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Status, _abc.Awaitable[_admin_pb2.Status]]:
         """Lets a drained replica take requests again."""
+
+    @_abc_1.abstractmethod
+    def StartProfile(
+        self,
+        request: _admin_pb2.StartProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Profiles, _abc.Awaitable[_admin_pb2.Profiles]]:
+        """Starts torch's profiler in the worker of every replica."""
+
+    @_abc_1.abstractmethod
+    def StopProfile(
+        self,
+        request: _admin_pb2.StopProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Profiles, _abc.Awaitable[_admin_pb2.Profiles]]:
+        """Answers once the files are written."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

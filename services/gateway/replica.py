@@ -9,7 +9,7 @@ from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import DetokenizerStub
-from radixmesh.mesh.v1.scheduler_pb2 import CommandKind, Reply
+from radixmesh.mesh.v1.scheduler_pb2 import CommandKind, Profile, Reply
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
@@ -61,14 +61,19 @@ class Replica:
             self._stub = DetokenizerStub(channel)
             await links.keep_linked("detokenizer", self._link)
 
-    async def command(self, kind: CommandKind.ValueType) -> Reply:
+    async def command(
+        self,
+        kind: CommandKind.ValueType,
+        profile: Profile | None = None,
+        seconds: float = _COMMAND_SECONDS,
+    ) -> Reply:
         if self._outbox is None:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
         command_id = next(self._command_ids)
         future = self._replies[command_id] = asyncio.Future[Reply | None]()
-        self._outbox.frame(0).commands.add(id=command_id, kind=kind)
+        self._outbox.frame(0).commands.add(id=command_id, kind=kind, profile=profile)
         try:
-            await asyncio.wait([future], timeout=_COMMAND_SECONDS)
+            await asyncio.wait([future], timeout=seconds)
         finally:
             self._replies.pop(command_id, None)
         if not future.done() or (reply := future.result()) is None:

@@ -81,6 +81,9 @@ class _CommandKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CommandKi
     """Empties the prefix cache. Refused while a sequence runs or waits."""
     COMMAND_KIND_PREFIXES: _CommandKind.ValueType  # 3
     """Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
+    COMMAND_KIND_START_PROFILE: _CommandKind.ValueType  # 10
+    """The worker answers these two, and later commands may be answered first."""
+    COMMAND_KIND_STOP_PROFILE: _CommandKind.ValueType  # 11
 
 class CommandKind(_CommandKind, metaclass=_CommandKindEnumTypeWrapper): ...
 
@@ -90,6 +93,9 @@ COMMAND_KIND_FLUSH_CACHE: CommandKind.ValueType  # 2
 """Empties the prefix cache. Refused while a sequence runs or waits."""
 COMMAND_KIND_PREFIXES: CommandKind.ValueType  # 3
 """Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
+COMMAND_KIND_START_PROFILE: CommandKind.ValueType  # 10
+"""The worker answers these two, and later commands may be answered first."""
+COMMAND_KIND_STOP_PROFILE: CommandKind.ValueType  # 11
 Global___CommandKind: _TypeAlias = CommandKind  # noqa: Y015
 
 @_typing.final
@@ -181,6 +187,7 @@ class Sequence(_message.Message):
     CONTINUED_FIELD_NUMBER: _builtins.int
     INTERRUPTIONS_FIELD_NUMBER: _builtins.int
     GUIDE_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice on a link."""
     prompt: _builtins.bytes
@@ -227,6 +234,8 @@ class Sequence(_message.Message):
     """It was accepted before, here or elsewhere, so a full queue does not refuse it."""
     interruptions: _builtins.int
     """How often it was interrupted with no progress between. From 2 on it runs alone at first."""
+    trace: _builtins.bytes
+    """If it is traced: the 16 bytes of the trace's id, then the 8 of the parent span's."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
@@ -257,10 +266,11 @@ class Sequence(_message.Message):
         continued: _builtins.bool = ...,
         interruptions: _builtins.int = ...,
         guide: _common_pb2.Guide | None = ...,
+        trace: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "trace", b"trace", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
     _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
@@ -400,22 +410,68 @@ class Command(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Echoed by the reply."""
     kind: Global___CommandKind.ValueType
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """With COMMAND_KIND_START_PROFILE."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         kind: Global___CommandKind.ValueType = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "profile", b"profile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """The gateway has checked all but the folder. See StartProfileRequest for the meanings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_DIR_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    START_STEP_FIELD_NUMBER: _builtins.int
+    NUM_STEPS_FIELD_NUMBER: _builtins.int
+    ACTIVITIES_FIELD_NUMBER: _builtins.int
+    WITH_STACK_FIELD_NUMBER: _builtins.int
+    RECORD_SHAPES_FIELD_NUMBER: _builtins.int
+    output_dir: _builtins.str
+    prefix: _builtins.str
+    start_step: _builtins.int
+    num_steps: _builtins.int
+    with_stack: _builtins.bool
+    record_shapes: _builtins.bool
+    @_builtins.property
+    def activities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        output_dir: _builtins.str = ...,
+        prefix: _builtins.str = ...,
+        start_step: _builtins.int = ...,
+        num_steps: _builtins.int = ...,
+        activities: _abc.Iterable[_builtins.str] | None = ...,
+        with_stack: _builtins.bool = ...,
+        record_shapes: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "num_steps", b"num_steps", "output_dir", b"output_dir", "prefix", b"prefix", "record_shapes", b"record_shapes", "start_step", b"start_step", "with_stack", b"with_stack"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
@@ -425,9 +481,12 @@ class Reply(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
     PREFIXES_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """Why the command was refused; empty if it was carried out."""
+    path: _builtins.str
+    """Of a profile, on the worker's machine."""
     @_builtins.property
     def stats(self) -> Global___Stats: ...
     @_builtins.property
@@ -439,10 +498,11 @@ class Reply(_message.Message):
         error: _builtins.str = ...,
         stats: Global___Stats | None = ...,
         prefixes: Global___Prefixes | None = ...,
+        path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from radixmesh.mesh.v1 import common_pb2 as _common_pb2
+from radixmesh.mesh.v1 import scheduler_pb2 as _scheduler_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -27,6 +28,8 @@ class Plans(_message.Message):
     PLANS_FIELD_NUMBER: _builtins.int
     PREPARATIONS_FIELD_NUMBER: _builtins.int
     FORGOTTEN_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
@@ -37,6 +40,12 @@ class Plans(_message.Message):
     def forgotten(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids of guides that no plan in flight, and no later one, names. Applied after `preparations`."""
 
+    @_builtins.property
+    def marks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TraceMark]:
+        """Applied before the plans."""
+
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[_scheduler_pb2.Command]: ...
     def __init__(
         self,
         *,
@@ -44,14 +53,41 @@ class Plans(_message.Message):
         plans: _abc.Iterable[Global___Plan] | None = ...,
         preparations: _abc.Iterable[Global___Preparation] | None = ...,
         forgotten: _abc.Iterable[_builtins.int] | None = ...,
+        marks: _abc.Iterable[Global___TraceMark] | None = ...,
+        commands: _abc.Iterable[_scheduler_pb2.Command] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgotten", b"forgotten", "hello", b"hello", "plans", b"plans", "preparations", b"preparations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "forgotten", b"forgotten", "hello", b"hello", "marks", b"marks", "plans", b"plans", "preparations", b"preparations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plans: _TypeAlias = Plans  # noqa: Y015
+
+@_typing.final
+class TraceMark(_message.Message):
+    """A traced sequence takes a slot with the next plan that admits one to it, or has left it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    trace: _builtins.bytes
+    """As in Sequence; empty once it has left."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        trace: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "trace", b"trace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TraceMark: _TypeAlias = TraceMark  # noqa: Y015
 
 @_typing.final
 class Results(_message.Message):
@@ -61,6 +97,8 @@ class Results(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     FAULTS_FIELD_NUMBER: _builtins.int
     PREPARED_FIELD_NUMBER: _builtins.int
+    REPLIES_FIELD_NUMBER: _builtins.int
+    SILENCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
@@ -75,6 +113,12 @@ class Results(_message.Message):
     def prepared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prepared]:
         """In any order."""
 
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[_scheduler_pb2.Reply]: ...
+    @_builtins.property
+    def silences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Seconds for which the worker may now send nothing, and yet not be frozen. 0 takes that back."""
+
     def __init__(
         self,
         *,
@@ -82,10 +126,12 @@ class Results(_message.Message):
         results: _abc.Iterable[Global___Result] | None = ...,
         faults: _abc.Iterable[Global___Fault] | None = ...,
         prepared: _abc.Iterable[Global___Prepared] | None = ...,
+        replies: _abc.Iterable[_scheduler_pb2.Reply] | None = ...,
+        silences: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "prepared", b"prepared", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "prepared", b"prepared", "replies", b"replies", "results", b"results", "silences", b"silences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

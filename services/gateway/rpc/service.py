@@ -47,7 +47,8 @@ def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) ->
         ),
     }
     name = _add(server, _SERVICE, service, handlers)
-    admin = _add(server, admin_pb2.DESCRIPTOR.services_by_name["Admin"], Admin(directory), {})
+    described = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+    admin = _add(server, described, Admin(directory, gateway.fleet), {})
     described = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
     sessions = _add(server, described, Sessions(gateway.records), {})
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
