@@ -55,6 +55,7 @@ ADDRESS = Rule(
     "HOST:PORT, or unix:PATH with a path of at most 103 bytes",
     lambda text: all(map(_is_address, text.split(","))),
 )
+_TCP = Rule("HOST:PORT", lambda text: _is_address(text) and not text.startswith("unix:"))
 NAME = Rule(
     "up to 64 letters, digits, dots, dashes and underscores",
     lambda text: re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) is not None,
@@ -206,6 +207,9 @@ class Settings:
     )
     worker_address: str = _flag("", "where the worker listens", "worker", "scheduler", rule=ADDRESS)
 
+    metrics_address: str | None = _flag(
+        None, "HOST:PORT that answers /metrics, /live and /ready, with no key", *SERVICES, rule=_TCP
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "least severe messages to log", *SERVICES
     )

@@ -39,7 +39,7 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         return f"unix:{folder}/{service}{number}"
 
     # Only the gateway looks at Redis: the supervisor holds everyone's leases.
-    plain = dataclasses.replace(settings, redis_url=None)
+    plain = dataclasses.replace(settings, metrics_address=None, redis_url=None)
     # Other servers may share that Redis, so there a name tells whose replica it is.
     owner = f"{members.HOST}:{settings.port}/" if settings.redis_url else ""
     for number, share in enumerate(_shares(settings, environment)):

@@ -14,9 +14,11 @@ import uvloop
 
 from radixmesh.cli import logs, placement
 from radixmesh.cli.lifeline import Lifeline
+from radixmesh.cli.probes import Probes
 from radixmesh.errors import StartupError
 from radixmesh.links import until_first_ends
 from radixmesh.members import tick_seconds
+from radixmesh.metrics import process
 from radixmesh.settings import Service, Settings
 from radixmesh.startup import phase
 
@@ -37,9 +39,10 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
     try:
         if not lifeline:
             settings = placement.with_addresses(service, settings)
+        probes = Probes(service, settings, socket_folder)
         with phase("imports"):
             module = importlib.import_module(f"radixmesh.services.{service}.main")
-        uvloop.run(_until_signal(service, module.serve, settings, lifeline))
+        uvloop.run(_until_signal(service, module.serve, settings, lifeline, probes))
     except StartupError as error:
         if not lifeline:
             raise
@@ -51,9 +54,13 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
 
 
 async def _until_signal(
-    service: Service, serve: placement.Serve, settings: Settings, lifeline: Lifeline | None
+    service: Service,
+    serve: placement.Serve,
+    settings: Settings,
+    lifeline: Lifeline | None,
+    probes: Probes,
 ) -> NoReturn:
-    loop = asyncio.get_running_loop()
+    loop = probes.loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     listed = bool(settings.redis_url) and not lifeline
 
@@ -62,6 +69,7 @@ async def _until_signal(
         deadline = threading.Timer(STOP_SECONDS + listed * _DRAIN_SECONDS, _exit, [0])
         deadline.daemon = True
         deadline.start()
+        process.stopping = True
         loop.call_soon_threadsafe(stopping.set)
 
     async def stopped() -> None:

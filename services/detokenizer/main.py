@@ -17,6 +17,7 @@ from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
 )
 from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_CRASHED, Ended, Orders, Updates
 from radixmesh.mesh.v1.scheduler_pb2_grpc import SchedulerStub
+from radixmesh.metrics import process
 from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter, SequenceError
 from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
 from radixmesh.settings import Settings
@@ -146,6 +147,7 @@ async def serve(settings: Settings) -> None:
     freeze_heap()
     async with links.dial(settings.scheduler_address) as scheduler:
         detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout)
+        process.can_serve = lambda: scheduler.get_state(True) is grpc.ChannelConnectivity.READY
         register = partial(add_DetokenizerServicer_to_server, detokenizer)
         async with links.listen(settings.detokenizer_address, register):
             await asyncio.Future()

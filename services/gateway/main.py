@@ -9,6 +9,7 @@ from aiohttp import web
 
 from radixmesh import links
 from radixmesh.errors import StartupError
+from radixmesh.metrics import process
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.fleet import Fleet
@@ -41,6 +42,7 @@ async def serve(settings: Settings) -> None:
             stack.callback(asyncio.create_task(keys.watch()).cancel)
         fleet, tokenizers = Fleet(settings), TokenizerPool(settings)
         gateway = Gateway(fleet, tokenizers)
+        process.can_serve = lambda: gateway.ready
         directory = Directory(fleet, tokenizers, settings)
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)

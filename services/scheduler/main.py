@@ -23,6 +23,7 @@ from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
+from radixmesh.metrics import process
 from radixmesh.services.scheduler.epoch import Epoch
 from radixmesh.services.scheduler.faults import Lessons
 from radixmesh.services.scheduler.sequence import ProtocolError
@@ -42,6 +43,7 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         self._epoch: Epoch | None = None
         self._ready = asyncio.Event()
         self._lessons = Lessons()
+        process.can_serve = self._ready.is_set
 
     async def Link(  # type: ignore[override]
         self, frames: AsyncIterator[Orders], context: grpc.aio.ServicerContext[Orders, Updates]

@@ -1,4 +1,5 @@
 import subprocess
+import urllib.error
 import urllib.request
 from contextlib import suppress
 
@@ -10,8 +11,20 @@ def is_healthy(url):
         return True
 
 
+def probe(port, path):
+    """The status, or None if nothing listens."""
+    with suppress(OSError):
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code
+
+
 def test_five_services_started_by_hand_make_a_mesh(radixmesh, tiny):
-    port, grpc_port, *others = free_ports(6)
+    port, grpc_port, *others = free_ports(11)
+    others, probes = others[:4], others[4:]
     names = ["tokenizer", "detokenizer", "scheduler", "worker"]
     at = {name: f"--{name}-address=127.0.0.1:{p}" for name, p in zip(names, others, strict=True)}
     public = [f"--port={port}", f"--grpc-port={grpc_port}"]
@@ -22,19 +35,36 @@ def test_five_services_started_by_hand_make_a_mesh(radixmesh, tiny):
         ["scheduler", at["scheduler"], at["worker"]],
         ["worker", tiny, at["worker"]],
     ]
-    processes = [subprocess.Popen([*RADIXMESH, "run", *each], cwd=ROOT) for each in commands]
+    processes = [
+        subprocess.Popen([*RADIXMESH, "run", *each, f"--metrics-address=127.0.0.1:{own}"], cwd=ROOT)
+        for each, own in zip(commands, probes, strict=True)
+    ]
     try:
+        # The worker is still importing torch.
+        assert wait_until(lambda: probe(probes[4], "/live")) == 200
+        assert [probe(probes[4], path) for path in ("/ready", "/metrics", "/")] == [503, 200, 404]
         url = f"http://127.0.0.1:{port}"
         wait_until(lambda: is_healthy(url), 120)
         result = radixmesh("chat", "--url", url, "--max-tokens", 4, "--temperature", 0, input="Hi")
         assert (result.returncode, result.stderr) == (0, "")
         assert result.stdout.strip()
 
+        for path in "/live", "/ready", "/metrics":
+            assert [probe(own, path) for own in probes] == [200] * 5
+
+        busy = radixmesh("run", "scheduler", f"--metrics-address=127.0.0.1:{probes[3]}")
+        assert busy.returncode == 1
+        assert "check --metrics-address" in busy.stderr
+
         second = radixmesh("run", *commands[3])
         assert second.returncode == 1
         assert second.stderr.splitlines()[-1].startswith("radixmesh: error: cannot listen on")
 
-        for process in processes:
+        processes[4].terminate()
+        wait_until(lambda: [probe(probes[at], "/ready") for at in (0, 3)] == [503, 503])
+        assert [probe(own, "/live") for own in probes[:4]] == [200] * 4
+
+        for process in processes[:4]:
             process.terminate()
         assert [process.wait(15) for process in processes] == [0] * 5
     finally:

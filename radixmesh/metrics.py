@@ -1,0 +1,156 @@
+"""A process's Prometheus series.
+
+Services count in plain numbers, which cost a tenth of prometheus_client's locked ones, and turn
+them into its families only when they are scraped.
+"""
+
+import asyncio
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.utils import floatToGoString
+
+from radixmesh import startup
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+PATIENCE_SECONDS = 1.0
+"""How long a scrape waits for another process."""
+
+SHORT_SECONDS = (0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+Labels = Mapping[str, str]
+
+
+class Buckets:
+    """A histogram's counts."""
+
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float] = SHORT_SECONDS) -> None:
+        self.bounds = [*map(float, bounds), math.inf]
+        self.counts = [0] * len(self.bounds)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+class Page:
+    """One scrape. A name may be given several times, with other labels."""
+
+    def __init__(self, labels: Labels, families: dict[str, Metric] | None = None) -> None:
+        self._labels = labels
+        self._families = {} if families is None else families
+
+    def under(self, labels: Labels) -> "Page":
+        """The same page, with these labels for the process's own."""
+        return Page(labels, self._families)
+
+    def gauge(self, name: str, help: str, value: float, /, **labels: str) -> None:
+        self._family(name, help, "gauge").add_sample(name, {**self._labels, **labels}, value)
+
+    def counter(self, name: str, help: str, value: float, /, **labels: str) -> None:
+        family = self._family(name.removesuffix("_total"), help, "counter")
+        family.add_sample(name, {**self._labels, **labels}, value)
+
+    def histogram(self, name: str, help: str, buckets: Buckets, /, **labels: str) -> None:
+        family, labels = self._family(name, help, "histogram"), {**self._labels, **labels}
+        for bound, count in zip(buckets.bounds, accumulate(buckets.counts), strict=True):
+            family.add_sample(f"{name}_bucket", {**labels, "le": _spell(bound)}, count)
+        family.add_sample(f"{name}_count", labels, count)
+        family.add_sample(f"{name}_sum", labels, buckets.total)
+
+    def include(self, families: Iterable[Metric]) -> None:
+        for family in families:
+            own = self._family(family.name, family.documentation, family.type)
+            for sample in family.samples:
+                own.add_sample(sample.name, {**self._labels, **sample.labels}, sample.value)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+    def _family(self, name: str, help: str, kind: str) -> Metric:
+        if name not in self._families:
+            self._families[name] = Metric(name, help, kind)
+        return self._families[name]
+
+
+class Link:
+    """The links from this process to one kind of peer."""
+
+    def __init__(self) -> None:
+        self.round_trips = Buckets()
+        self.losses = 0
+
+
+async def _nothing(page: Page) -> None:
+    pass
+
+
+class Process:
+    """What this process tells of itself. Its service sets `can_serve` and `describe`."""
+
+    def __init__(self) -> None:
+        self.labels: Labels = {}
+        self.can_serve: Callable[[], bool] = lambda: True
+        self.describe: Callable[[Page], Awaitable[None]] = _nothing
+        self.neighbours: Callable[[], Awaitable[list[bytes]]] | None = None
+        """The pages of the other processes, if this one speaks for them."""
+        self.stopping = False
+        self.links = defaultdict[str, Link](Link)
+        self._usage = ProcessCollector(registry=None)
+
+    @property
+    def ready(self) -> bool:
+        return startup.settled.is_set() and not self.stopping and self.can_serve()
+
+    async def scrape(self) -> bytes:
+        """On the service's loop, which alone may read its state."""
+        page = Page(self.labels)
+        if not self.neighbours:
+            await self.describe(page)
+            return self.finish(page)
+        _, others = await asyncio.gather(self.describe(page), self.neighbours())
+        return merge([self.finish(page), *others])
+
+    def finish(self, page: Page) -> bytes:
+        """Add what every process has."""
+        tell_readiness(page, self.ready)
+        for peer, link in list(self.links.items()):
+            help = "Round trips to a peer, with the wait for its attention."
+            page.histogram("radixmesh_link_latency_seconds", help, link.round_trips, peer=peer)
+            help = "Working links that broke, or fell silent."
+            page.counter("radixmesh_link_losses_total", help, link.losses, peer=peer)
+        page.include(self._usage.collect())
+        return generate_latest(page)
+
+
+def tell_readiness(page: Page, ready: bool) -> None:
+    page.gauge("radixmesh_ready", "1 while the process can do its part.", ready)
+
+
+def tenant_label(name: str) -> str:
+    return name or "default"
+
+
+def merge(pages: Iterable[bytes], without: bytes | None = None) -> bytes:
+    """One page, which has each family once, and none whose name begins with `without`."""
+    families: dict[bytes, list[bytes]] = {}
+    for page in pages:
+        for family in (b"\n" + page.rstrip()).split(b"\n# HELP ")[1:]:
+            help, kind, *samples = family.split(b"\n", 2)
+            if not (without and help.startswith(without)):
+                families.setdefault(kind, [b"# HELP " + help, kind]).extend(samples)
+    return b"".join(line + b"\n" for family in families.values() for line in family)
+
+
+_spell: Callable[[float], str] = floatToGoString
+
+process = Process()
