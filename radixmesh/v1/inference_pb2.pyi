@@ -313,9 +313,12 @@ class ResumedChoice(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     finished: _builtins.bool
     """Whether a chunk had `finish`. Such a choice gets no more."""
+    reasoning_tokens: _builtins.int
+    """From its Finish, if it has finished."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Of all its chunks."""
@@ -326,10 +329,11 @@ class ResumedChoice(_message.Message):
         index: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         finished: _builtins.bool = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "index", b"index", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "index", b"index", "reasoning_tokens", b"reasoning_tokens", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -391,10 +395,16 @@ class Chat(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    SEPARATE_REASONING_FIELD_NUMBER: _builtins.int
     template_args_json: _builtins.str
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     continue_final_message: _builtins.bool
     """Go on with the last message, instead of starting the assistant's turn."""
+    parallel_tool_calls: _builtins.bool
+    """If false, a choice makes at most one call. The default is true."""
+    separate_reasoning: _builtins.bool
+    """If false, reasoning is sent as text. The default is true."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
@@ -411,12 +421,21 @@ class Chat(_message.Message):
         continue_final_message: _builtins.bool = ...,
         tools: _abc.Iterable[Global___Tool] | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
+        parallel_tool_calls: _builtins.bool | None = ...,
+        separate_reasoning: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "parallel_tool_calls", b"parallel_tool_calls", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "messages", b"messages", "template_args_json", b"template_args_json", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "separate_reasoning", b"separate_reasoning", "template_args_json", b"template_args_json", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
+    _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
+    _WhichOneofReturnType__separate_reasoning: _TypeAlias = _typing.Literal["separate_reasoning"]  # noqa: Y015
+    _WhichOneofArgType__separate_reasoning: _TypeAlias = _typing.Literal["_separate_reasoning", b"_separate_reasoning"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__separate_reasoning) -> _WhichOneofReturnType__separate_reasoning | None: ...
 
 Global___Chat: _TypeAlias = Chat  # noqa: Y015
 
@@ -1301,20 +1320,24 @@ class Finish(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     STRING_FIELD_NUMBER: _builtins.int
     TOKEN_ID_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     string: _builtins.str
     """The stop string or pattern."""
     token_id: _builtins.int
+    reasoning_tokens: _builtins.int
+    """This choice's share of Usage.reasoning."""
     def __init__(
         self,
         *,
         reason: Global___FinishReason.ValueType = ...,
         string: _builtins.str = ...,
         token_id: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["matched", b"matched", "string", b"string", "token_id", b"token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["matched", b"matched", "reason", b"reason", "string", b"string", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["matched", b"matched", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "string", b"string", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_matched: _TypeAlias = _typing.Literal["string", "token_id"]  # noqa: Y015
     _WhichOneofArgType_matched: _TypeAlias = _typing.Literal["matched", b"matched"]  # noqa: Y015
@@ -1332,6 +1355,7 @@ class Usage(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     FORCED_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     prompt: _builtins.int
     """Counted once, whatever n is."""
     cached: _builtins.int
@@ -1340,6 +1364,8 @@ class Usage(_message.Message):
     """Of all choices."""
     forced: _builtins.int
     """Output tokens that a constraint or a thinking budget left no choice in."""
+    reasoning: _builtins.int
+    """Those of `output` that are reasoning, with its tags."""
     def __init__(
         self,
         *,
@@ -1347,10 +1373,11 @@ class Usage(_message.Message):
         cached: _builtins.int = ...,
         output: _builtins.int = ...,
         forced: _builtins.int = ...,
+        reasoning: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "forced", b"forced", "output", b"output", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "forced", b"forced", "output", b"output", "prompt", b"prompt", "reasoning", b"reasoning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1900,6 +1927,7 @@ class Limits(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     REQUEST_BYTES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
     context_tokens: _builtins.int
     """Prompt and output of one choice, together."""
     choices: _builtins.int
@@ -1917,6 +1945,7 @@ class Limits(_message.Message):
     """Of an EmbedRequest or a ClassifyRequest."""
     request_bytes: _builtins.int
     """Of one message to the server."""
+    tools: _builtins.int
     def __init__(
         self,
         *,
@@ -1931,10 +1960,11 @@ class Limits(_message.Message):
         messages: _builtins.int = ...,
         inputs: _builtins.int = ...,
         request_bytes: _builtins.int = ...,
+        tools: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "context_tokens", b"context_tokens", "inputs", b"inputs", "logit_biases", b"logit_biases", "logprob_token_ids", b"logprob_token_ids", "messages", b"messages", "request_bytes", b"request_bytes", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "context_tokens", b"context_tokens", "inputs", b"inputs", "logit_biases", b"logit_biases", "logprob_token_ids", b"logprob_token_ids", "messages", b"messages", "request_bytes", b"request_bytes", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "tools", b"tools", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -539,3 +539,57 @@ class Readout(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Readout: _TypeAlias = Readout  # noqa: Y015
+
+@_typing.final
+class Markup(_message.Message):
+    """How to read an answer that may hold reasoning and tool calls. A tokenizer says so for each chat,
+    and the gateway passes it to the detokenizer unread. Formats are those of radixmesh/markup.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOL_NAMES_FIELD_NUMBER: _builtins.int
+    SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    CALL_REQUIRED_FIELD_NUMBER: _builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_OPEN_FIELD_NUMBER: _builtins.int
+    REASONING_INLINE_FIELD_NUMBER: _builtins.int
+    MARKER_IDS_FIELD_NUMBER: _builtins.int
+    call_format: _builtins.str
+    """Empty if no tool may be called."""
+    single_call: _builtins.bool
+    """The sequence ends with its first call."""
+    call_required: _builtins.bool
+    """A grammar allows only calls, so the start of one that is cut off is no text."""
+    reasoning_format: _builtins.str
+    """Empty if the answer cannot hold reasoning."""
+    reasoning_open: _builtins.bool
+    """The prompt ends inside the reasoning."""
+    reasoning_inline: _builtins.bool
+    """Give the reasoning as text."""
+    @_builtins.property
+    def tool_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def marker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The markers that are tokens of their own. Spelled with other tokens, they are just text."""
+
+    def __init__(
+        self,
+        *,
+        call_format: _builtins.str = ...,
+        tool_names: _abc.Iterable[_builtins.str] | None = ...,
+        single_call: _builtins.bool = ...,
+        call_required: _builtins.bool = ...,
+        reasoning_format: _builtins.str = ...,
+        reasoning_open: _builtins.bool = ...,
+        reasoning_inline: _builtins.bool = ...,
+        marker_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_format", b"call_format", "call_required", b"call_required", "marker_ids", b"marker_ids", "reasoning_format", b"reasoning_format", "reasoning_inline", b"reasoning_inline", "reasoning_open", b"reasoning_open", "single_call", b"single_call", "tool_names", b"tool_names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Markup: _TypeAlias = Markup  # noqa: Y015

@@ -24,27 +24,28 @@ _sym_db = _symbol_database.Default()
 
 from radixmesh.mesh.v1 import common_pb2 as radixmesh_dot_mesh_dot_v1_dot_common__pb2
 from radixmesh.mesh.v1 import scheduler_pb2 as radixmesh_dot_mesh_dot_v1_dot_scheduler__pb2
+from radixmesh.v1 import inference_pb2 as radixmesh_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#radixmesh/mesh/v1/detokenizer.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a!radixmesh/mesh/v1/scheduler.proto\"\xa6\x01\n\nTextOrders\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12\x30\n\x07submits\x18\x02 \x03(\x0b\x32\x1f.radixmesh.mesh.v1.TextSequence\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x04\x12,\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"n\n\x0cTextSequence\x12-\n\x08sequence\x18\x01 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sequence\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.radixmesh.mesh.v1.TextOptions\"\xb7\x01\n\x0bTextOptions\x12\x14\n\x0cstop_strings\x18\x01 \x03(\t\x12\x14\n\x0cinclude_stop\x18\x02 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x03 \x01(\x08\x12\x11\n\tskip_text\x18\x04 \x01(\x08\x12\x19\n\x11\x63hunks_per_second\x18\x05 \x01(\r\x12\x15\n\rstop_patterns\x18\x06 \x03(\t\x12\x1a\n\x12tell_replayed_text\x18\x07 \x01(\x08\"\x8f\x01\n\x0bTextUpdates\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12,\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.TextChunk\x12)\n\x07replies\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\"\xfb\x02\n\tTextChunk\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x30\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12+\n\x07started\x18\x05 \x01(\x0b\x32\x1a.radixmesh.mesh.v1.Started\x12\'\n\x05\x65nded\x18\x06 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Ended\x12\x13\n\x0bstop_string\x18\x07 \x01(\t\x12\x37\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12\x16\n\x0eunscored_piece\x18\t \x01(\x0c\x12\x15\n\rhidden_states\x18\n \x01(\x0c\x12\x0e\n\x06pooled\x18\x0b \x01(\x0c\x12\x15\n\rreplayed_text\x18\x0c \x01(\t\x12\x15\n\rforced_tokens\x18\r \x01(\r\"\xab\x01\n\x0bScoredToken\x12\n\n\x02id\x18\x01 \x01(\x05\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12+\n\x03top\x18\x04 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12\x13\n\x0btext_offset\x18\x05 \x01(\r\x12.\n\x06\x63hosen\x18\x06 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken2X\n\x0b\x44\x65tokenizer\x12I\n\x04Link\x12\x1d.radixmesh.mesh.v1.TextOrders\x1a\x1e.radixmesh.mesh.v1.TextUpdates(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#radixmesh/mesh/v1/detokenizer.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a!radixmesh/mesh/v1/scheduler.proto\x1a\x1cradixmesh/v1/inference.proto\"\xa6\x01\n\nTextOrders\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12\x30\n\x07submits\x18\x02 \x03(\x0b\x32\x1f.radixmesh.mesh.v1.TextSequence\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x04\x12,\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"n\n\x0cTextSequence\x12-\n\x08sequence\x18\x01 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sequence\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.radixmesh.mesh.v1.TextOptions\"\xe2\x01\n\x0bTextOptions\x12\x14\n\x0cstop_strings\x18\x01 \x03(\t\x12\x14\n\x0cinclude_stop\x18\x02 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x03 \x01(\x08\x12\x11\n\tskip_text\x18\x04 \x01(\x08\x12\x19\n\x11\x63hunks_per_second\x18\x05 \x01(\r\x12\x15\n\rstop_patterns\x18\x06 \x03(\t\x12\x1a\n\x12tell_replayed_text\x18\x07 \x01(\x08\x12)\n\x06markup\x18\x14 \x01(\x0b\x32\x19.radixmesh.mesh.v1.Markup\"\x8f\x01\n\x0bTextUpdates\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12,\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.TextChunk\x12)\n\x07replies\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\"\xfe\x03\n\tTextChunk\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x30\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12+\n\x07started\x18\x05 \x01(\x0b\x32\x1a.radixmesh.mesh.v1.Started\x12\'\n\x05\x65nded\x18\x06 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Ended\x12\x13\n\x0bstop_string\x18\x07 \x01(\t\x12\x37\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12\x16\n\x0eunscored_piece\x18\t \x01(\x0c\x12\x15\n\rhidden_states\x18\n \x01(\x0c\x12\x0e\n\x06pooled\x18\x0b \x01(\x0c\x12\x15\n\rreplayed_text\x18\x0c \x01(\t\x12\x15\n\rforced_tokens\x18\r \x01(\r\x12#\n\x06\x64\x65ltas\x18\x14 \x03(\x0b\x32\x13.radixmesh.v1.Delta\x12,\n\x0freplayed_deltas\x18\x15 \x03(\x0b\x32\x13.radixmesh.v1.Delta\x12\x18\n\x10reasoning_tokens\x18\x16 \x01(\r\x12\x14\n\x0c\x63\x61lled_tools\x18\x17 \x01(\x08\"\xab\x01\n\x0bScoredToken\x12\n\n\x02id\x18\x01 \x01(\x05\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12+\n\x03top\x18\x04 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken\x12\x13\n\x0btext_offset\x18\x05 \x01(\r\x12.\n\x06\x63hosen\x18\x06 \x03(\x0b\x32\x1e.radixmesh.mesh.v1.ScoredToken2X\n\x0b\x44\x65tokenizer\x12I\n\x04Link\x12\x1d.radixmesh.mesh.v1.TextOrders\x1a\x1e.radixmesh.mesh.v1.TextUpdates(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'radixmesh.mesh.v1.detokenizer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TEXTORDERS']._serialized_start=126
-  _globals['_TEXTORDERS']._serialized_end=292
-  _globals['_TEXTSEQUENCE']._serialized_start=294
-  _globals['_TEXTSEQUENCE']._serialized_end=404
-  _globals['_TEXTOPTIONS']._serialized_start=407
-  _globals['_TEXTOPTIONS']._serialized_end=590
-  _globals['_TEXTUPDATES']._serialized_start=593
-  _globals['_TEXTUPDATES']._serialized_end=736
-  _globals['_TEXTCHUNK']._serialized_start=739
-  _globals['_TEXTCHUNK']._serialized_end=1118
-  _globals['_SCOREDTOKEN']._serialized_start=1121
-  _globals['_SCOREDTOKEN']._serialized_end=1292
-  _globals['_DETOKENIZER']._serialized_start=1294
-  _globals['_DETOKENIZER']._serialized_end=1382
+  _globals['_TEXTORDERS']._serialized_start=156
+  _globals['_TEXTORDERS']._serialized_end=322
+  _globals['_TEXTSEQUENCE']._serialized_start=324
+  _globals['_TEXTSEQUENCE']._serialized_end=434
+  _globals['_TEXTOPTIONS']._serialized_start=437
+  _globals['_TEXTOPTIONS']._serialized_end=663
+  _globals['_TEXTUPDATES']._serialized_start=666
+  _globals['_TEXTUPDATES']._serialized_end=809
+  _globals['_TEXTCHUNK']._serialized_start=812
+  _globals['_TEXTCHUNK']._serialized_end=1322
+  _globals['_SCOREDTOKEN']._serialized_start=1325
+  _globals['_SCOREDTOKEN']._serialized_end=1496
+  _globals['_DETOKENIZER']._serialized_start=1498
+  _globals['_DETOKENIZER']._serialized_end=1586
 # @@protoc_insertion_point(module_scope)

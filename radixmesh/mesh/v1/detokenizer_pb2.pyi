@@ -11,6 +11,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from radixmesh.mesh.v1 import common_pb2 as _common_pb2
 from radixmesh.mesh.v1 import scheduler_pb2 as _scheduler_pb2
+from radixmesh.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -96,6 +97,7 @@ class TextOptions(_message.Message):
     CHUNKS_PER_SECOND_FIELD_NUMBER: _builtins.int
     STOP_PATTERNS_FIELD_NUMBER: _builtins.int
     TELL_REPLAYED_TEXT_FIELD_NUMBER: _builtins.int
+    MARKUP_FIELD_NUMBER: _builtins.int
     include_stop: _builtins.bool
     """Keep the stop string, or the text of the stop token."""
     keep_special_tokens: _builtins.bool
@@ -115,6 +117,10 @@ class TextOptions(_message.Message):
         sequence before its min_tokens.
         """
 
+    @_builtins.property
+    def markup(self) -> _common_pb2.Markup:
+        """If set, chunks have `deltas` and no `text`."""
+
     def __init__(
         self,
         *,
@@ -125,10 +131,11 @@ class TextOptions(_message.Message):
         chunks_per_second: _builtins.int = ...,
         stop_patterns: _abc.Iterable[_builtins.str] | None = ...,
         tell_replayed_text: _builtins.bool = ...,
+        markup: _common_pb2.Markup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["markup", b"markup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "skip_text", b"skip_text", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings", "tell_replayed_text", b"tell_replayed_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks_per_second", b"chunks_per_second", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "markup", b"markup", "skip_text", b"skip_text", "stop_patterns", b"stop_patterns", "stop_strings", b"stop_strings", "tell_replayed_text", b"tell_replayed_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,6 +188,10 @@ class TextChunk(_message.Message):
     POOLED_FIELD_NUMBER: _builtins.int
     REPLAYED_TEXT_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    DELTAS_FIELD_NUMBER: _builtins.int
+    REPLAYED_DELTAS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    CALLED_TOOLS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     text: _builtins.str
     stop_string: _builtins.str
@@ -197,6 +208,10 @@ class TextChunk(_message.Message):
     """If asked for, once: the text that the sequence's replayed output had released."""
     forced_tokens: _builtins.int
     """How many of token_ids were forced."""
+    reasoning_tokens: _builtins.int
+    """How many of the sequence's tokens so far are reasoning."""
+    called_tools: _builtins.bool
+    """With `ended`: it stopped by itself after calling tools, and every call is whole."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -215,6 +230,12 @@ class TextChunk(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredToken]:
         """The next of the prompt's tokens that the sequence asked to have scored."""
 
+    @_builtins.property
+    def deltas(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Delta]:
+        """With TextOptions.markup, these two stand for `text` and `replayed_text`."""
+
+    @_builtins.property
+    def replayed_deltas(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Delta]: ...
     def __init__(
         self,
         *,
@@ -231,10 +252,14 @@ class TextChunk(_message.Message):
         pooled: _builtins.bytes = ...,
         replayed_text: _builtins.str = ...,
         forced_tokens: _builtins.int = ...,
+        deltas: _abc.Iterable[_inference_pb2.Delta] | None = ...,
+        replayed_deltas: _abc.Iterable[_inference_pb2.Delta] | None = ...,
+        reasoning_tokens: _builtins.int = ...,
+        called_tools: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "forced_tokens", b"forced_tokens", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "replayed_text", b"replayed_text", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["called_tools", b"called_tools", "deltas", b"deltas", "ended", b"ended", "forced_tokens", b"forced_tokens", "hidden_states", b"hidden_states", "id", b"id", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "reasoning_tokens", b"reasoning_tokens", "replayed_deltas", b"replayed_deltas", "replayed_text", b"replayed_text", "started", b"started", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "unscored_piece", b"unscored_piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,9 +27,14 @@ class TokenizerHello(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
+    REASONING_PARSER_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The hub name or folder, as the operator gave it."""
     has_chat_template: _builtins.bool
+    tool_call_parser: _builtins.str
+    """The names in use, as their flags take them, or empty."""
+    reasoning_parser: _builtins.str
     @_builtins.property
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
@@ -43,10 +48,12 @@ class TokenizerHello(_message.Message):
         path: _builtins.str = ...,
         has_chat_template: _builtins.bool = ...,
         thinking: _common_pb2.Thinking | None = ...,
+        tool_call_parser: _builtins.str = ...,
+        reasoning_parser: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "hello", b"hello", "path", b"path", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_chat_template", b"has_chat_template", "hello", b"hello", "path", b"path", "reasoning_parser", b"reasoning_parser", "thinking", b"thinking", "tool_call_parser", b"tool_call_parser"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -146,6 +153,8 @@ class Conversation(_message.Message):
     TEMPLATE_ARGS_JSON_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     LOCAL_TIME_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    REASONING_INLINE_FIELD_NUMBER: _builtins.int
     messages_json: _builtins.bytes
     """A JSON array of messages, as the chat template sees them."""
     template_args_json: _builtins.bytes
@@ -153,6 +162,12 @@ class Conversation(_message.Message):
     continue_final_message: _builtins.bool
     local_time: _builtins.float
     """What the template's clock shows: seconds since 1970 in the gateway's time zone."""
+    reasoning_inline: _builtins.bool
+    """As in Markup."""
+    @_builtins.property
+    def tools(self) -> Global___Tools:
+        """Unset if no tool may be called."""
+
     def __init__(
         self,
         *,
@@ -160,14 +175,47 @@ class Conversation(_message.Message):
         template_args_json: _builtins.bytes = ...,
         continue_final_message: _builtins.bool = ...,
         local_time: _builtins.float = ...,
+        tools: Global___Tools | None = ...,
+        reasoning_inline: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "local_time", b"local_time", "messages_json", b"messages_json", "template_args_json", b"template_args_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "local_time", b"local_time", "messages_json", b"messages_json", "reasoning_inline", b"reasoning_inline", "template_args_json", b"template_args_json", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
+
+@_typing.final
+class Tools(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FUNCTIONS_JSON_FIELD_NUMBER: _builtins.int
+    REQUIRED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    functions_json: _builtins.bytes
+    """A JSON array of objects with name, description, parameters and strict."""
+    required: _builtins.bool
+    """The answer is one or more calls, and no text."""
+    name: _builtins.str
+    """If set, only this tool may be called."""
+    single_call: _builtins.bool
+    def __init__(
+        self,
+        *,
+        functions_json: _builtins.bytes = ...,
+        required: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        single_call: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["functions_json", b"functions_json", "name", b"name", "required", b"required", "single_call", b"single_call"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tools: _TypeAlias = Tools  # noqa: Y015
 
 @_typing.final
 class Pair(_message.Message):
@@ -202,6 +250,7 @@ class EncodeResponse(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
+    MARKUP_FIELD_NUMBER: _builtins.int
     ids: _builtins.bytes
     """Array of the prompt's tokens; empty if there are more than max_tokens."""
     count: _builtins.int
@@ -219,6 +268,10 @@ class EncodeResponse(_message.Message):
     def thinking(self) -> _common_pb2.Thinking:
         """Set for a conversation, if the model reasons."""
 
+    @_builtins.property
+    def markup(self) -> _common_pb2.Markup:
+        """Set if a chat's answer is more than text."""
+
     def __init__(
         self,
         *,
@@ -229,10 +282,11 @@ class EncodeResponse(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         grammar: _builtins.str = ...,
         thinking: _common_pb2.Thinking | None = ...,
+        markup: _common_pb2.Markup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["thinking", b"thinking"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["markup", b"markup", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "grammar", b"grammar", "ids", b"ids", "second_segment_start", b"second_segment_start", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "grammar", b"grammar", "ids", b"ids", "markup", b"markup", "second_segment_start", b"second_segment_start", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
