@@ -81,6 +81,7 @@ class _CommandKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CommandKi
     """Empties the prefix cache. Refused while a sequence runs or waits."""
     COMMAND_KIND_PREFIXES: _CommandKind.ValueType  # 3
     """Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
+    COMMAND_KIND_REPORT: _CommandKind.ValueType  # 4
     COMMAND_KIND_START_PROFILE: _CommandKind.ValueType  # 10
     """The worker answers these two, and later commands may be answered first."""
     COMMAND_KIND_STOP_PROFILE: _CommandKind.ValueType  # 11
@@ -93,6 +94,7 @@ COMMAND_KIND_FLUSH_CACHE: CommandKind.ValueType  # 2
 """Empties the prefix cache. Refused while a sequence runs or waits."""
 COMMAND_KIND_PREFIXES: CommandKind.ValueType  # 3
 """Stats and prefixes. The tree is read between steps, so later commands may be answered first."""
+COMMAND_KIND_REPORT: CommandKind.ValueType  # 4
 COMMAND_KIND_START_PROFILE: CommandKind.ValueType  # 10
 """The worker answers these two, and later commands may be answered first."""
 COMMAND_KIND_STOP_PROFILE: CommandKind.ValueType  # 11
@@ -353,10 +355,13 @@ class Started(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that were found in the prefix cache when the sequence first ran."""
+    queue_seconds: _builtins.float
+    """From its arrival at the scheduler to the plan of its first step."""
     forced_tokens: _builtins.int
     """How many of the tokens in Sequence.output had been forced."""
     def __init__(
@@ -364,11 +369,12 @@ class Started(_message.Message):
         *,
         id: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        queue_seconds: _builtins.float = ...,
         forced_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "forced_tokens", b"forced_tokens", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "forced_tokens", b"forced_tokens", "id", b"id", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,6 +487,7 @@ class Reply(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
     PREFIXES_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
@@ -491,6 +498,8 @@ class Reply(_message.Message):
     def stats(self) -> Global___Stats: ...
     @_builtins.property
     def prefixes(self) -> Global___Prefixes: ...
+    @_builtins.property
+    def report(self) -> Global___Report: ...
     def __init__(
         self,
         *,
@@ -498,15 +507,63 @@ class Reply(_message.Message):
         error: _builtins.str = ...,
         stats: Global___Stats | None = ...,
         prefixes: Global___Prefixes | None = ...,
+        report: Global___Report | None = ...,
         path: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "report", b"report", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "report", b"report", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Report(_message.Message):
+    """For a gateway's metrics, which must add up over all gateways."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    EVICTED_TOKENS_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    HELD_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    RECENT_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    RECENT_FED_TOKENS_FIELD_NUMBER: _builtins.int
+    running: _builtins.int
+    """Of the link that asked."""
+    waiting: _builtins.int
+    evicted_tokens: _builtins.int
+    """Since the last report on any link."""
+    links: _builtins.int
+    """How many links share the scheduler. The rest is of them all."""
+    held_tokens: _builtins.int
+    tokens_per_second: _builtins.float
+    """Of output, in the last second or two."""
+    recent_cached_tokens: _builtins.int
+    """In about the last ten seconds."""
+    recent_fed_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        running: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        evicted_tokens: _builtins.int = ...,
+        links: _builtins.int = ...,
+        held_tokens: _builtins.int = ...,
+        tokens_per_second: _builtins.float = ...,
+        recent_cached_tokens: _builtins.int = ...,
+        recent_fed_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class Prefixes(_message.Message):
@@ -554,6 +611,7 @@ class Stats(_message.Message):
     DEVICE_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     SCHEDULER_SECONDS_FIELD_NUMBER: _builtins.int
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    EVICTED_PAGES_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     GUIDE_SECONDS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
@@ -575,6 +633,8 @@ class Stats(_message.Message):
     """Time spent planning steps and applying their results."""
     waiting_tokens: _builtins.int
     """Known tokens that have yet to be fed, or found in the cache."""
+    evicted_pages: _builtins.int
+    """To make room; a flush does not count."""
     forced_tokens: _builtins.int
     """Of generated_tokens."""
     guide_seconds: _builtins.float
@@ -597,12 +657,13 @@ class Stats(_message.Message):
         device_idle_seconds: _builtins.float = ...,
         scheduler_seconds: _builtins.float = ...,
         waiting_tokens: _builtins.int = ...,
+        evicted_pages: _builtins.int = ...,
         forced_tokens: _builtins.int = ...,
         guide_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "evicted_pages", b"evicted_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from radixmesh.mesh.v1 import common_pb2 as radixmesh_dot_mesh_dot_v1_dot_common
 from radixmesh.mesh.v1 import scheduler_pb2 as radixmesh_dot_mesh_dot_v1_dot_scheduler__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eradixmesh/mesh/v1/worker.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a!radixmesh/mesh/v1/scheduler.proto\"\xfc\x01\n\x05Plans\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12&\n\x05plans\x18\x02 \x03(\x0b\x32\x17.radixmesh.mesh.v1.Plan\x12\x34\n\x0cpreparations\x18\n \x03(\x0b\x32\x1e.radixmesh.mesh.v1.Preparation\x12\x11\n\tforgotten\x18\x0b \x03(\x04\x12+\n\x05marks\x18\x1e \x03(\x0b\x32\x1c.radixmesh.mesh.v1.TraceMark\x12,\n\x08\x63ommands\x18\x1f \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"(\n\tTraceMark\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05trace\x18\x02 \x01(\x0c\"\xf4\x01\n\x07Results\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12*\n\x07results\x18\x02 \x03(\x0b\x32\x19.radixmesh.mesh.v1.Result\x12(\n\x06\x66\x61ults\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Fault\x12-\n\x08prepared\x18\n \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Prepared\x12)\n\x07replies\x18\x1e \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\x12\x10\n\x08silences\x18\x1f \x03(\x02\"\x8e\x01\n\x0bPreparation\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05guide\x18\x02 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Guide\x12\x0e\n\x06prompt\x18\x03 \x01(\x0c\x12\x0e\n\x06output\x18\x04 \x01(\x0c\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\"<\n\x08Prepared\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x15\n\rforced_tokens\x18\x03 \x01(\r\"=\n\x05\x46\x61ult\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x15\n\rout_of_memory\x18\x02 \x01(\x08\x12\x0c\n\x04step\x18\x03 \x01(\x04\"\xad\x01\n\x04Plan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x30\n\nadmissions\x18\x02 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.Admission\x12\x13\n\x0bpage_writes\x18\x03 \x01(\x0c\x12\r\n\x05spans\x18\x04 \x01(\x0c\x12\x0e\n\x06tokens\x18\x05 \x01(\x0c\x12\x31\n\nembeddings\x18\x06 \x03(\x0b\x32\x1d.radixmesh.mesh.v1.Embeddings\"*\n\nEmbeddings\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"\x85\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12-\n\x08sampling\x18\x02 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12)\n\x06\x65xtras\x18\x03 \x01(\x0b\x32\x19.radixmesh.mesh.v1.Extras\x12\x10\n\x08guide_id\x18\x04 \x01(\x04\"\xf1\x01\n\x06\x45xtras\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x12\n\nmin_tokens\x18\x03 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\"\n\x15prompt_logprobs_start\x18\x05 \x01(\rH\x00\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x14second_segment_start\x18\x07 \x01(\rB\x18\n\x16_prompt_logprobs_startB\x16\n\x14_hidden_states_start\"\x99\x02\n\x06Result\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\x32\n\x08logprobs\x18\x04 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\x14\n\x0c\x62usy_seconds\x18\x05 \x01(\x02\x12\x14\n\x0cidle_seconds\x18\x06 \x01(\x02\x12,\n\x08readouts\x18\x07 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Readout\x12\x0e\n\x06\x66orced\x18\n \x03(\r\x12,\n\x08\x66\x61ilures\x18\x0b \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Failure\x12\x15\n\rguide_seconds\x18\x0c \x01(\x02\"(\n\x07\x46\x61ilure\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2J\n\x06Worker\x12@\n\x04Link\x12\x18.radixmesh.mesh.v1.Plans\x1a\x1a.radixmesh.mesh.v1.Results(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eradixmesh/mesh/v1/worker.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a!radixmesh/mesh/v1/scheduler.proto\"\x8b\x02\n\x05Plans\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12&\n\x05plans\x18\x02 \x03(\x0b\x32\x17.radixmesh.mesh.v1.Plan\x12\r\n\x05pings\x18\x03 \x03(\x01\x12\x34\n\x0cpreparations\x18\n \x03(\x0b\x32\x1e.radixmesh.mesh.v1.Preparation\x12\x11\n\tforgotten\x18\x0b \x03(\x04\x12+\n\x05marks\x18\x1e \x03(\x0b\x32\x1c.radixmesh.mesh.v1.TraceMark\x12,\n\x08\x63ommands\x18\x1f \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Command\"(\n\tTraceMark\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05trace\x18\x02 \x01(\x0c\"\x83\x02\n\x07Results\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12*\n\x07results\x18\x02 \x03(\x0b\x32\x19.radixmesh.mesh.v1.Result\x12(\n\x06\x66\x61ults\x18\x03 \x03(\x0b\x32\x18.radixmesh.mesh.v1.Fault\x12\r\n\x05pings\x18\x04 \x03(\x01\x12-\n\x08prepared\x18\n \x03(\x0b\x32\x1b.radixmesh.mesh.v1.Prepared\x12)\n\x07replies\x18\x1e \x03(\x0b\x32\x18.radixmesh.mesh.v1.Reply\x12\x10\n\x08silences\x18\x1f \x03(\x02\"\x8e\x01\n\x0bPreparation\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05guide\x18\x02 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Guide\x12\x0e\n\x06prompt\x18\x03 \x01(\x0c\x12\x0e\n\x06output\x18\x04 \x01(\x0c\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\"<\n\x08Prepared\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x15\n\rforced_tokens\x18\x03 \x01(\r\"=\n\x05\x46\x61ult\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x15\n\rout_of_memory\x18\x02 \x01(\x08\x12\x0c\n\x04step\x18\x03 \x01(\x04\"\xad\x01\n\x04Plan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x30\n\nadmissions\x18\x02 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.Admission\x12\x13\n\x0bpage_writes\x18\x03 \x01(\x0c\x12\r\n\x05spans\x18\x04 \x01(\x0c\x12\x0e\n\x06tokens\x18\x05 \x01(\x0c\x12\x31\n\nembeddings\x18\x06 \x03(\x0b\x32\x1d.radixmesh.mesh.v1.Embeddings\"*\n\nEmbeddings\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"\x85\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12-\n\x08sampling\x18\x02 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12)\n\x06\x65xtras\x18\x03 \x01(\x0b\x32\x19.radixmesh.mesh.v1.Extras\x12\x10\n\x08guide_id\x18\x04 \x01(\x04\"\xf1\x01\n\x06\x45xtras\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x12\n\nmin_tokens\x18\x03 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x04 \x03(\x05\x12\"\n\x15prompt_logprobs_start\x18\x05 \x01(\rH\x00\x88\x01\x01\x12 \n\x13hidden_states_start\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x14second_segment_start\x18\x07 \x01(\rB\x18\n\x16_prompt_logprobs_startB\x16\n\x14_hidden_states_start\"\x99\x02\n\x06Result\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\x32\n\x08logprobs\x18\x04 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\x14\n\x0c\x62usy_seconds\x18\x05 \x01(\x02\x12\x14\n\x0cidle_seconds\x18\x06 \x01(\x02\x12,\n\x08readouts\x18\x07 \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Readout\x12\x0e\n\x06\x66orced\x18\n \x03(\r\x12,\n\x08\x66\x61ilures\x18\x0b \x03(\x0b\x32\x1a.radixmesh.mesh.v1.Failure\x12\x15\n\rguide_seconds\x18\x0c \x01(\x02\"(\n\x07\x46\x61ilure\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2J\n\x06Worker\x12@\n\x04Link\x12\x18.radixmesh.mesh.v1.Plans\x1a\x1a.radixmesh.mesh.v1.Results(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,29 +34,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'radixmesh.mesh.v1.worker_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PLANS']._serialized_start=121
-  _globals['_PLANS']._serialized_end=373
-  _globals['_TRACEMARK']._serialized_start=375
-  _globals['_TRACEMARK']._serialized_end=415
-  _globals['_RESULTS']._serialized_start=418
-  _globals['_RESULTS']._serialized_end=662
-  _globals['_PREPARATION']._serialized_start=665
-  _globals['_PREPARATION']._serialized_end=807
-  _globals['_PREPARED']._serialized_start=809
-  _globals['_PREPARED']._serialized_end=869
-  _globals['_FAULT']._serialized_start=871
-  _globals['_FAULT']._serialized_end=932
-  _globals['_PLAN']._serialized_start=935
-  _globals['_PLAN']._serialized_end=1108
-  _globals['_EMBEDDINGS']._serialized_start=1110
-  _globals['_EMBEDDINGS']._serialized_end=1152
-  _globals['_ADMISSION']._serialized_start=1155
-  _globals['_ADMISSION']._serialized_end=1288
-  _globals['_EXTRAS']._serialized_start=1291
-  _globals['_EXTRAS']._serialized_end=1532
-  _globals['_RESULT']._serialized_start=1535
-  _globals['_RESULT']._serialized_end=1816
-  _globals['_FAILURE']._serialized_start=1818
-  _globals['_FAILURE']._serialized_end=1858
-  _globals['_WORKER']._serialized_start=1860
-  _globals['_WORKER']._serialized_end=1934
+  _globals['_PLANS']._serialized_end=388
+  _globals['_TRACEMARK']._serialized_start=390
+  _globals['_TRACEMARK']._serialized_end=430
+  _globals['_RESULTS']._serialized_start=433
+  _globals['_RESULTS']._serialized_end=692
+  _globals['_PREPARATION']._serialized_start=695
+  _globals['_PREPARATION']._serialized_end=837
+  _globals['_PREPARED']._serialized_start=839
+  _globals['_PREPARED']._serialized_end=899
+  _globals['_FAULT']._serialized_start=901
+  _globals['_FAULT']._serialized_end=962
+  _globals['_PLAN']._serialized_start=965
+  _globals['_PLAN']._serialized_end=1138
+  _globals['_EMBEDDINGS']._serialized_start=1140
+  _globals['_EMBEDDINGS']._serialized_end=1182
+  _globals['_ADMISSION']._serialized_start=1185
+  _globals['_ADMISSION']._serialized_end=1318
+  _globals['_EXTRAS']._serialized_start=1321
+  _globals['_EXTRAS']._serialized_end=1562
+  _globals['_RESULT']._serialized_start=1565
+  _globals['_RESULT']._serialized_end=1846
+  _globals['_FAILURE']._serialized_start=1848
+  _globals['_FAILURE']._serialized_end=1888
+  _globals['_WORKER']._serialized_start=1890
+  _globals['_WORKER']._serialized_end=1964
 # @@protoc_insertion_point(module_scope)

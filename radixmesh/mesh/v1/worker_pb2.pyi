@@ -26,6 +26,7 @@ class Plans(_message.Message):
 
     HELLO_FIELD_NUMBER: _builtins.int
     PLANS_FIELD_NUMBER: _builtins.int
+    PINGS_FIELD_NUMBER: _builtins.int
     PREPARATIONS_FIELD_NUMBER: _builtins.int
     FORGOTTEN_FIELD_NUMBER: _builtins.int
     MARKS_FIELD_NUMBER: _builtins.int
@@ -34,6 +35,10 @@ class Plans(_message.Message):
     def hello(self) -> _common_pb2.Hello: ...
     @_builtins.property
     def plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan]: ...
+    @_builtins.property
+    def pings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Times on the scheduler's clock, which the worker sends back at once."""
+
     @_builtins.property
     def preparations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Preparation]: ...
     @_builtins.property
@@ -51,6 +56,7 @@ class Plans(_message.Message):
         *,
         hello: _common_pb2.Hello | None = ...,
         plans: _abc.Iterable[Global___Plan] | None = ...,
+        pings: _abc.Iterable[_builtins.float] | None = ...,
         preparations: _abc.Iterable[Global___Preparation] | None = ...,
         forgotten: _abc.Iterable[_builtins.int] | None = ...,
         marks: _abc.Iterable[Global___TraceMark] | None = ...,
@@ -58,7 +64,7 @@ class Plans(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "forgotten", b"forgotten", "hello", b"hello", "marks", b"marks", "plans", b"plans", "preparations", b"preparations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "forgotten", b"forgotten", "hello", b"hello", "marks", b"marks", "pings", b"pings", "plans", b"plans", "preparations", b"preparations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,6 +102,7 @@ class Results(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     FAULTS_FIELD_NUMBER: _builtins.int
+    PINGS_FIELD_NUMBER: _builtins.int
     PREPARED_FIELD_NUMBER: _builtins.int
     REPLIES_FIELD_NUMBER: _builtins.int
     SILENCES_FIELD_NUMBER: _builtins.int
@@ -109,6 +116,8 @@ class Results(_message.Message):
     def faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fault]:
         """At most one, as the last word of an epoch."""
 
+    @_builtins.property
+    def pings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def prepared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prepared]:
         """In any order."""
@@ -125,13 +134,14 @@ class Results(_message.Message):
         hello: _common_pb2.Hello | None = ...,
         results: _abc.Iterable[Global___Result] | None = ...,
         faults: _abc.Iterable[Global___Fault] | None = ...,
+        pings: _abc.Iterable[_builtins.float] | None = ...,
         prepared: _abc.Iterable[Global___Prepared] | None = ...,
         replies: _abc.Iterable[_scheduler_pb2.Reply] | None = ...,
         silences: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "prepared", b"prepared", "replies", b"replies", "results", b"results", "silences", b"silences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["faults", b"faults", "hello", b"hello", "pings", b"pings", "prepared", b"prepared", "replies", b"replies", "results", b"results", "silences", b"silences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
