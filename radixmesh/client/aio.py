@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from os import PathLike
 from typing import Any, Self, Unpack
 
 import grpc
@@ -15,6 +16,7 @@ from radixmesh.client.gateways import (
     Gateways,
     Route,
     channel_options,
+    choose_credentials,
 )
 from radixmesh.client.requests import Input, Options, Prompt, Request
 from radixmesh.client.results import Chunk, Result, add_response, check_done, resume
@@ -55,13 +57,15 @@ class AsyncClient:
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
+        tls: bool = False,
+        ca_certs: str | PathLike[str] | None = None,
         timeout: float | None = None,
         recovery_timeout: float = RECOVERY_SECONDS,
         metadata: Mapping[str, str] | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         self._gateways = Gateways(addresses, timeout, metadata, api_key, recovery_timeout)
-        self._credentials = credentials
+        self._credentials = choose_credentials(tls, ca_certs, credentials)
         self._channels: list[grpc.aio.Channel] = []
         self._stubs: dict[str, Any] = {}
 

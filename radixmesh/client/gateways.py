@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -45,6 +46,8 @@ class Gateways:
         own = {key.lower(): value for key, value in (metadata or {}).items()}
         if api_key is None and "authorization" not in own:
             api_key = os.environ.get("RADIXMESH_API_KEY")
+            if not api_key and (path := os.environ.get("RADIXMESH_API_KEY_FILE")):
+                api_key = Path(path).read_text("utf-8-sig", errors="replace")
         if api_key := (api_key or "").strip():
             if not re.fullmatch(r"[!-~]+", api_key):
                 raise ValueError("an API key has only ASCII letters, digits and punctuation")
@@ -105,6 +108,21 @@ class Route:
         if not gateways.reached or now + pause > self._give_up_at:
             raise error from None
         return pause if self._deadline is None else max(min(pause, self._deadline - now), 0)
+
+
+def choose_credentials(
+    tls: bool, ca_certs: str | os.PathLike[str] | None, given: grpc.ChannelCredentials | None
+) -> grpc.ChannelCredentials | None:
+    if not tls and ca_certs is None:
+        return given
+    if given:
+        raise ValueError("give credentials, or tls and ca_certs, but not both")
+    if ca_certs is None and not (ca_certs := os.environ.get("RADIXMESH_CA_CERTS")):
+        return grpc.ssl_channel_credentials()
+    text = Path(ca_certs).expanduser().read_text("utf-8-sig", errors="replace")
+    if "-----BEGIN CERTIFICATE-----" not in text:
+        raise ValueError(f"{ca_certs} holds no certificate in PEM")
+    return grpc.ssl_channel_credentials(text.encode())
 
 
 def channel_options(address: str) -> list[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
@@ -16,6 +17,7 @@ from radixmesh.client.gateways import (
     Gateways,
     Route,
     channel_options,
+    choose_credentials,
 )
 from radixmesh.client.requests import Input, Options, Prompt, Request
 from radixmesh.client.results import Chunk, Result, add_response, check_done, resume
@@ -53,8 +55,8 @@ class Client:
 
     If a gateway dies or freezes, its calls go on from where they were, on the next one that
     answers within `recovery_timeout` seconds. `api_key` is $RADIXMESH_API_KEY by default. `timeout`
-    is each call's default, in seconds from its start to its end. `metadata` goes with every call,
-    and `credentials` turn on TLS.
+    is each call's default, in seconds from its start to its end. `metadata` goes with every call.
+    `tls` turns on TLS, and so does `ca_certs`, the file of a private authority.
     """
 
     def __init__(
@@ -62,12 +64,15 @@ class Client:
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
+        tls: bool = False,
+        ca_certs: str | PathLike[str] | None = None,
         timeout: float | None = None,
         recovery_timeout: float = RECOVERY_SECONDS,
         metadata: Mapping[str, str] | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         self._gateways = Gateways(addresses, timeout, metadata, api_key, recovery_timeout)
+        credentials = choose_credentials(tls, ca_certs, credentials)
         self._channels = {
             address: grpc.secure_channel(address, credentials, channel_options(address))
             if credentials

@@ -1,6 +1,7 @@
 // Which gateway a call goes to, and when it moves to the next.
 
 import { randomInt } from "node:crypto";
+import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import * as grpc from "@grpc/grpc-js";
 import { fromCall, isOutage, RadixmeshError, Setback } from "./errors.js";
@@ -20,6 +21,10 @@ export interface ClientOptions {
   /** Goes with every call. */
   metadata?: Readonly<Record<string, string>>;
   /** Turns on TLS. */
+  tls?: boolean;
+  /** A private authority's PEM file, which turns on TLS. With `tls`, $RADIXMESH_CA_CERTS by default. */
+  caCerts?: string;
+  /** In place of `tls` and `caCerts`. */
   credentials?: grpc.ChannelCredentials;
 }
 
@@ -56,14 +61,14 @@ export class Gateways {
     }
     for (const [key, value] of Object.entries(options.metadata ?? {}))
       this.#metadata.set(key, value);
-    const preset = this.#metadata.get("authorization").length ? "" : process.env.RADIXMESH_API_KEY;
-    const apiKey = (options.apiKey ?? preset)?.trim();
+    const hasOwn = this.#metadata.get("authorization").length > 0;
+    const apiKey = (options.apiKey ?? (hasOwn ? "" : presetKey())).trim();
     if (apiKey) {
       if (!/^[!-~]+$/.test(apiKey))
         throw new TypeError("an API key has only ASCII letters, digits and punctuation");
       this.#metadata.set("authorization", `Bearer ${apiKey}`);
     }
-    const credentials = options.credentials ?? grpc.credentials.createInsecure();
+    const credentials = chooseCredentials(options);
     this.#gateways = addresses.map((address) => new Gateway(address, credentials));
     this.#options = options;
     // Many short-lived clients should not all begin with the same gateway.
@@ -172,6 +177,22 @@ class Gateway {
 
 export function isStatus(thrown: unknown): thrown is grpc.ServiceError {
   return (thrown as grpc.ServiceError | undefined)?.metadata instanceof grpc.Metadata;
+}
+
+function presetKey(): string {
+  const { RADIXMESH_API_KEY: key, RADIXMESH_API_KEY_FILE: path } = process.env;
+  return key || (path ? readFileSync(path, "utf8") : "");
+}
+
+function chooseCredentials({ tls, caCerts, credentials }: ClientOptions): grpc.ChannelCredentials {
+  if (!tls && caCerts === undefined) return credentials ?? grpc.credentials.createInsecure();
+  if (credentials) throw new TypeError("give credentials, or tls and caCerts, but not both");
+  const path = caCerts ?? (process.env.RADIXMESH_CA_CERTS || undefined);
+  if (path === undefined) return grpc.credentials.createSsl();
+  const text = readFileSync(path, "utf8").trim();
+  if (!text.includes("-----BEGIN CERTIFICATE-----"))
+    throw new TypeError(`${path} holds no certificate in PEM`);
+  return grpc.credentials.createSsl(Buffer.from(text));
 }
 
 function settings(address: string): grpc.ChannelOptions {
