@@ -1,13 +1,17 @@
 """What `radixmesh chat` and `radixmesh bench` need to talk to an OpenAI-compatible server."""
 
 import json
+import os
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 
 from radixmesh.errors import CommandError
+from radixmesh.settings import CA_VARIABLE
 
 _MAX_EVENT_BYTES = 16 << 20
 
@@ -17,12 +21,18 @@ class Server:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
+        self.authority = _read_authority() if url.lower().startswith("https:") else None
+        """In PEM: the only one to trust, in place of the system's."""
+        try:
+            trust = ssl.create_default_context(cadata=self.authority) if self.authority else True
+        except ssl.SSLError:
+            raise CommandError("the file of --ca-certs must hold certificates in PEM") from None
         headers = {"Content-Type": "application/json"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key}"
         self._session = aiohttp.ClientSession(
             headers=headers,
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
         )
 
@@ -34,21 +44,32 @@ class Server:
         self, path: str, body: bytes | None = None
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """POST `body`, or GET without one, and give the body of a successful response."""
-        method = "GET" if body is None else "POST"
+        method, answered = "GET" if body is None else "POST", False
         try:
             async with self._session.request(method, self.url + path, data=body) as response:
+                answered = True
                 if response.status != 200:
                     cause = _message_of(await response.content.read(1 << 16))
                     if response.status == 401:
                         cause += " (give --api-key, or set RADIXMESH_API_KEY)"
                     raise CommandError(f"{path} answered {response.status}: {cause}")
                 yield response.content
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", "").rstrip(".")
+            raise CommandError(
+                f"cannot trust {self.url}: {cause}. For a private authority, give --ca-certs"
+            ) from error
+        except aiohttp.ClientSSLError as error:
+            raise CommandError(f"{self.url} does not speak TLS: try http://") from error
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise CommandError(
                 f"cannot connect to {self.url}: start `radixmesh serve`, or check --url"
             ) from error
         except aiohttp.ClientError as error:
-            raise CommandError(f"the connection to {self.url} broke: {error}") from error
+            hint = " (if it has TLS, use https://)" * (
+                self.url.startswith("http:") and not answered
+            )
+            raise CommandError(f"the connection to {self.url} broke: {error}{hint}") from error
 
     async def get(self, path: str, body: bytes | None = None) -> dict[str, Any]:
         async with self.call(path, body) as content:
@@ -96,6 +117,16 @@ class Completion:
                 text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
                 return str(text or "")
         return ""
+
+
+def _read_authority() -> str | None:
+    if not (path := os.environ.get(CA_VARIABLE)):
+        return None
+    try:
+        # Never empty, which would stand for the system's.
+        return Path(path).expanduser().read_text("ascii", errors="ignore") + "\n"
+    except OSError as error:
+        raise CommandError(f"cannot read --ca-certs {path}: {error.strerror}") from None
 
 
 def _object(data: bytes) -> dict[str, Any]:

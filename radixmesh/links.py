@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from radixmesh import link_secret
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.settings import Settings, is_local
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,12 @@ PROFILE_STEPS = 1000
 PROFILE_SECONDS = 300
 """How long a worker may take to start or to write one, in which it sends nothing."""
 
+REFUSALS = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED
+"""Of another version, and of another secret."""
+
+_UNGUARDED = Settings()
+_HANDSHAKE_FAILURE = re.compile(r"handshake|socket closed|reset by peer|end of tcp", re.IGNORECASE)
+_EXPLAIN_SECONDS = 1.0
 _SLICE_SECONDS = 0.0002
 _PARTING_SECONDS = 1.0
 _LINGER_SECONDS = 0.02
@@ -91,17 +100,72 @@ def check_hello(hello: Hello) -> None:
         )
 
 
-def dial(address: str) -> grpc.aio.Channel:
+def connect(
+    address: str, credentials: grpc.ChannelCredentials | None = None, name: str | None = None
+) -> grpc.aio.Channel:
     """A channel to `host:port` or `unix:path` that reconnects quickly."""
-    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+    if not credentials:
+        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    naming = [("grpc.ssl_target_name_override", name)] if name else []
+    return grpc.aio.secure_channel(address, credentials, [*_CHANNEL_OPTIONS, *naming])
 
 
 @asynccontextmanager
-async def listen(
+async def dial(address: str, settings: Settings = _UNGUARDED) -> AsyncIterator[grpc.aio.Channel]:
+    """A channel to another service."""
+    secret, credentials = settings.link_secret, None
+    if secret and _uses_tls(address, settings):
+        credentials = link_secret.channel_credentials(secret)
+    async with connect(address, credentials, link_secret.TLS_NAME) as channel:
+        if secret:
+            link_secret.prove_on(channel, secret)
+        explaining = asyncio.create_task(_explain_failures(address, channel))
+        try:
+            yield channel
+        finally:
+            explaining.cancel()
+
+
+def listen(
+    address: str, register: Callable[[grpc.aio.Server], None], settings: Settings = _UNGUARDED
+) -> AbstractAsyncContextManager[grpc.aio.Server]:
+    """Serve other services, which must prove the secret if there is one."""
+    if not (secret := settings.link_secret):
+        if not is_local(address):
+            raise StartupError(f"listening on {address}, beyond loopback, needs --link-secret")
+        return open_port(address, register)
+    tls = link_secret.server_credentials(secret) if _uses_tls(address, settings) else None
+    return open_port(address, register, MAX_FRAME_BYTES, [link_secret.ProofCheck(secret)], tls)
+
+
+def _uses_tls(address: str, settings: Settings) -> bool:
+    return settings.link_tls and not address.startswith("unix:")
+
+
+async def _explain_failures(address: str, channel: grpc.aio.Channel) -> None:
+    """A link waits for its peer in silence, and gRPC takes a failed handshake for no peer."""
+    failures = 0
+    while not address.startswith("unix:"):
+        await asyncio.sleep(_EXPLAIN_SECONDS)
+        cause = ""
+        if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            try:
+                await channel.unary_unary("/why")(b"", timeout=_EXPLAIN_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                cause = error.details() or ""
+        failures = failures + 1 if _HANDSHAKE_FAILURE.search(cause) else 0
+        if failures == 2:  # A peer that dies may cause one.
+            advice = "give every service the same --link-secret and --link-tls"
+            log.error("cannot link to %s: %s (%s)", address, advice, cause)
+
+
+@asynccontextmanager
+async def open_port(
     address: str,
     register: Callable[[grpc.aio.Server], None],
     max_message_bytes: int = MAX_FRAME_BYTES,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    credentials: grpc.ServerCredentials | None = None,
 ) -> AsyncIterator[grpc.aio.Server]:
     """Serve what `register` adds, until the block ends."""
     server = grpc.aio.server(
@@ -110,7 +174,10 @@ async def listen(
     )
     register(server)
     try:
-        server.add_insecure_port(address)
+        if credentials:
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {address}: is it in use?") from error
     await server.start()
@@ -242,7 +309,7 @@ async def keep_linked(peer: str, link: Callable[[], Awaitable[None]]) -> None:
             await link()
         except (LinkError, *BROKEN) as error:
             if isinstance(error, grpc.aio.AioRpcError):
-                refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+                refused = error.code() in REFUSALS
                 cause = error.details()
             else:
                 refused, cause = isinstance(error, LinkError), str(error)

@@ -1,9 +1,11 @@
 """Every setting of the mesh, with the flag that sets it and the services that read it."""
 
+import ipaddress
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 Service = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
 SERVICES: tuple[Service, ...] = ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")
@@ -27,6 +29,26 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach `HOST:PORT` or `unix:PATH`."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return address.startswith("unix:") or host.lower() == "localhost"
+
+
+def _is_redis_url(text: str) -> bool:
+    """A bare mark in a password would make the rest of it a port or a path, which errors quote."""
+    if not re.fullmatch(r"(rediss?|unix)://\S+", text):
+        return False
+    try:
+        url = urlsplit(text)
+        return url.port != 0 and (url.scheme == "unix" or "@" not in text.partition(url.netloc)[2])
+    except ValueError:
+        return False
+
+
 def _is_address(text: str) -> bool:
     if text.startswith("unix:"):
         return len("unix:") < len(text.encode(errors="replace")) <= len("unix:") + 103
@@ -39,16 +61,26 @@ _SHARE = Rule("a number above 0 and at most 1", lambda share: 0 < share <= 1)
 _PAGE = Rule("a power of two up to 1024", lambda size: 0 < size <= 1024 and size.bit_count() == 1)
 _PATIENCE = Rule("a number from 0.5 to 3600", lambda seconds: 0.5 <= seconds <= 3600)
 _REDIS = Rule(
-    "a URL that begins with redis://, rediss:// or unix://",
-    lambda url: re.fullmatch(r"(rediss?|unix)://\S+", url) is not None,
+    "a URL that begins with redis://, rediss:// or unix://, with any password percent-encoded",
+    _is_redis_url,
+    secret=True,
 )
 API_KEY = Rule(
     "1 to 1024 ASCII letters, digits and punctuation marks",
     lambda key: re.fullmatch(r"[!-~]{1,1024}", key) is not None,
     secret=True,
 )
-SERVER_KEY_VARIABLE = "RADIXMESH_SERVER_API_KEY"
-"""Stands for the gateway's --api-key, which every user of a machine could read in `ps`."""
+_LINK_SECRET = Rule(
+    "16 to 1024 ASCII letters, digits and punctuation marks",
+    lambda text: len(text) >= 16 and API_KEY.holds(text),
+    secret=True,
+)
+_PASSWORD = Rule(
+    "1 to 1024 printable characters",
+    lambda text: 0 < len(text) <= 1024 and text.isprintable(),
+    secret=True,
+)
+CA_VARIABLE = "RADIXMESH_CA_CERTS"
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
 _COPIES = Rule("a whole number from 1 to 64", lambda count: 0 < count <= 64)
 ADDRESS = Rule(
@@ -69,6 +101,8 @@ class Flag:
     aliases: tuple[str, ...] = ()
     rule: Rule | None = None
     """Without one, a number must be positive and a text must not be blank."""
+    variable: str = ""
+    """Of a secret, which every user of a machine could read in `ps` if it were given as a flag."""
 
 
 def _flag(
@@ -79,6 +113,11 @@ def _flag(
     rule: Rule | None = None,
 ) -> Any:
     return field(default=default, metadata={"flag": Flag(help, services, aliases, rule)})
+
+
+def _secret(variable: str, rule: Rule, help: str, *services: Service) -> Any:
+    flag = Flag(f"{help}; also ${variable}, or its _FILE", services, (), rule, variable)
+    return field(default=None, repr=False, metadata={"flag": flag})
 
 
 @dataclass(frozen=True)
@@ -111,8 +150,17 @@ class Settings:
     freeze_timeout: float = _flag(
         5.0, "seconds of silence after which a service counts as frozen", *SERVICES, rule=_PATIENCE
     )
-    redis_url: str | None = _flag(
-        None, "the Redis that holds members and sessions", *SERVICES, rule=_REDIS
+    shutdown_timeout: float = _flag(
+        30.0,
+        "seconds that running requests get to finish after SIGTERM",
+        "gateway",
+        rule=Rule("a number from 0 to 86400", lambda seconds: 0 <= seconds <= 86400),
+    )
+    redis_url: str | None = _secret(
+        "RADIXMESH_REDIS_URL", _REDIS, "the Redis that holds members and sessions", *SERVICES
+    )
+    redis_password: str | None = _secret(
+        "RADIXMESH_REDIS_PASSWORD", _PASSWORD, "that Redis's password", *SERVICES
     )
     store_path: str | None = _flag(
         None,
@@ -126,11 +174,28 @@ class Settings:
         rule=Rule("a number from 1 to 1e9", lambda seconds: 1 <= seconds <= 1e9),
     )
 
-    api_key: str | None = _flag(
-        None, "a key that every call but health needs", "gateway", rule=API_KEY
+    api_key: str | None = _secret(
+        "RADIXMESH_SERVER_API_KEY", API_KEY, "a key that every call but health needs", "gateway"
+    )
+    admin_api_key: str | None = _secret(
+        "RADIXMESH_ADMIN_API_KEY", API_KEY, "the key of calls that manage the server", "gateway"
     )
     tenants_file: str | None = _flag(
         None, "YAML with each tenant's keys, weight and limits", "gateway"
+    )
+
+    ssl_certfile: str | None = _flag(
+        None, "PEM file of the certificate chain, which turns on TLS at both ports", "gateway"
+    )
+    ssl_keyfile: str | None = _flag(None, "PEM file of that certificate's key", "gateway")
+    ssl_keyfile_password: str | None = _secret(
+        "RADIXMESH_SSL_KEYFILE_PASSWORD", _PASSWORD, "if that key is encrypted", "gateway"
+    )
+    link_secret: str | None = _secret(
+        "RADIXMESH_LINK_SECRET", _LINK_SECRET, "what services prove to each other", *SERVICES
+    )
+    link_tls: bool = _flag(
+        False, "mutual TLS on links over TCP, with keys from --link-secret", *SERVICES
     )
 
     host: str = _flag("127.0.0.1", "address of the public ports", "gateway")
@@ -213,3 +278,8 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "least severe messages to log", *SERVICES
     )
+
+
+SECRETS: dict[str, Flag] = {
+    each.name: each.metadata["flag"] for each in fields(Settings) if each.metadata["flag"].variable
+}

@@ -1,5 +1,6 @@
 """What each service does as it starts: time its phases, then settle."""
 
+import asyncio
 import gc
 import logging
 import threading
@@ -11,6 +12,9 @@ log = logging.getLogger(__name__)
 
 settled = threading.Event()
 """Set once the service has loaded. From then on, a silent loop means that it is frozen."""
+
+leaving = asyncio.Event()
+"""Set once a gateway has been asked to finish its requests and stop."""
 
 
 @contextmanager

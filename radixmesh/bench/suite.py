@@ -12,6 +12,7 @@ from statistics import median, median_low
 from typing import Any
 from urllib.parse import urlsplit
 
+import grpc
 import uvloop
 
 from radixmesh import links
@@ -19,6 +20,7 @@ from radixmesh.bench.transports import TRANSPORTS, Target
 from radixmesh.bench.workloads import SEEDS, Request, Workload, draw_ids, standard
 from radixmesh.errors import CommandError
 from radixmesh.http_client import Server
+from radixmesh.settings import host_and_port
 
 Result = dict[str, Any]
 
@@ -81,8 +83,12 @@ async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Target]
                 f"the standard workloads need a ready Radixmesh server ({error}): "
                 "for another server, give --concurrency or --request-rate"
             ) from error
-        host = urlsplit(url).hostname or ""
-        async with links.dial(f"[{host}]:{port}" if ":" in host else f"{host}:{port}") as channel:
+        parts, trust = urlsplit(url), None
+        if parts.scheme == "https":
+            trust = grpc.ssl_channel_credentials(
+                http.authority.encode() if http.authority else None
+            )
+        async with links.connect(host_and_port(parts.hostname or "", port), trust) as channel:
             metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
             yield Target(http, channel, model, metadata)
 

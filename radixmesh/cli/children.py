@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 from radixmesh import members
-from radixmesh.cli import flags, lifeline
+from radixmesh.cli import flags, lifeline, security
 from radixmesh.cli.layout import Place
 
 _BUSY_PATIENCE = 2
@@ -41,7 +41,8 @@ class Child:
         self._lifeline, theirs = socket.socketpair()
         arguments = flags.write_settings(place.settings, place.service)
         arguments.append(f"--supervised={socket_folder}")
-        environment = {**place.environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = security.for_child(place.environment, place.settings, place.service)
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         if follows_crash:
             environment["RADIXMESH_FOLLOWS_CRASH"] = "1"
         with theirs:

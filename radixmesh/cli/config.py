@@ -1,12 +1,14 @@
 """`--config FILE`: flags as a YAML mapping, such as `context-length: 4096`."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import NoReturn
 
 import yaml
 
 from radixmesh.checkpoint import read_text
+from radixmesh.cli.security import name_of
 from radixmesh.errors import CommandError
 
 _MAX_BYTES = 1 << 16
@@ -34,7 +36,7 @@ class FileParser(argparse.ArgumentParser):
             flag = "--" + key.value.strip().lstrip("-").lower().replace("_", "-")
             given, unknown = self.parse_known_args(self._arguments(flag, node))
             if unknown:
-                self.error(f"{flag} is not supported")
+                self.error(f"{name_of(flag)} is not supported")
             for name, value in vars(given).items():
                 if values.setdefault(name, value) != value:
                     self.error(f"{flag} was given another value before")
@@ -52,6 +54,7 @@ class FileParser(argparse.ArgumentParser):
                 if mark := getattr(error, name, None):
                     mark.buffer = None  # It would quote the line, which may hold a key.
             cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+            cause = re.sub(r"(alias|anchor|handle) '\S*", r"\1", cause)
             raise CommandError(f"{self._path} is not valid YAML: {cause}") from None
         if root is None or root.tag.endswith(":null"):
             return []
@@ -61,6 +64,9 @@ class FileParser(argparse.ArgumentParser):
 
     def _arguments(self, flag: str, node: yaml.Node) -> list[str]:
         if node.tag.endswith(":null"):
+            # To YAML, a key that begins with & is the name of an empty value.
+            if not node.value and node.start_mark.index != node.end_mark.index:
+                self.error(f"put the value of {name_of(flag)} in quotes")
             return []
         actions = self._option_string_actions
         matches = [flag] if flag in actions else [each for each in actions if each.startswith(flag)]

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
-from radixmesh.cli import sglang
+from radixmesh.cli import security, sglang
 from radixmesh.errors import CommandError
 from radixmesh.settings import (
     ADDRESS,
     API_KEY,
+    CA_VARIABLE,
     NAME,
-    SERVER_KEY_VARIABLE,
+    SECRETS,
     Flag,
     Rule,
     Service,
@@ -44,7 +45,7 @@ def checked(kind: type, rule: Rule | None = None) -> Callable[[str], Any]:
                 return value
         except ValueError:
             pass
-        shown = "" if rule.secret else f", not {text!r}"
+        shown = "" if rule.secret or "@" in text else f", not {text!r}"
         raise argparse.ArgumentTypeError(f"must be {rule.wanted}{shown}")
 
     return convert
@@ -70,8 +71,26 @@ def add_url(parser: argparse.ArgumentParser) -> None:
         type=checked(str, API_KEY),
         default=os.environ.get("RADIXMESH_API_KEY", "").strip() or None,
         metavar="KEY",
-        help="sent as a bearer token (default: $RADIXMESH_API_KEY)",
+        help="sent as a bearer token (default: $RADIXMESH_API_KEY, or its _FILE)",
     )
+    parser.add_argument(
+        "--ca-certs",
+        type=checked(str),
+        default=None,
+        metavar="FILE",
+        help=f"the private authority of an https:// server (default: ${CA_VARIABLE})",
+    )
+
+
+def read_client(arguments: argparse.Namespace) -> None:
+    """Complete what `add_url` added."""
+    if not arguments.api_key and os.environ.get("RADIXMESH_API_KEY_FILE"):
+        key = Flag("", (), rule=API_KEY, variable="RADIXMESH_API_KEY")
+        arguments.api_key = security.from_environment(key, os.environ)
+    if path := vars(arguments).pop("ca_certs"):
+        if urlsplit(arguments.url).scheme != "https":
+            raise CommandError("--ca-certs needs a --url that begins with https://")
+        os.environ[CA_VARIABLE] = path
 
 
 def flags_of(service: Service | None) -> Iterator[tuple[Field[Any], Flag]]:
@@ -151,23 +170,22 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         if len(names) > 1:
             raise CommandError("MODEL and --model-path name different models")
         values["model_path"] = names.pop()
-    if values.get("api_key", "") is None and SERVER_KEY_VARIABLE in os.environ:
-        values["api_key"] = os.environ[SERVER_KEY_VARIABLE].strip()
-        if not API_KEY.holds(values["api_key"]):
-            raise CommandError(f"{SERVER_KEY_VARIABLE} must be {API_KEY.wanted}")
+    for name in values.keys() & SECRETS.keys():
+        values[name] = values[name] or security.from_environment(SECRETS[name], os.environ)
     settings = Settings(**values)
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
     if settings.redis_url and settings.store_path:
         raise CommandError("--redis-url and --store-path each name a store: give only one")
+    security.check(settings, service)
     return settings
 
 
 def write_settings(settings: Settings, service: Service) -> list[str]:
-    """The flags that give `radixmesh run SERVICE` these settings."""
+    """The flags that give `radixmesh run SERVICE` these settings, but for the secrets."""
     values = ((field, getattr(settings, field.name)) for field, _ in flags_of(service))
     return [
         spell(field.name) if value is True else f"{spell(field.name)}={value}"
         for field, value in values
-        if value != field.default
+        if value != field.default and field.name not in SECRETS
     ]

@@ -13,7 +13,6 @@ from radixmesh import members
 from radixmesh.errors import StartupError
 from radixmesh.settings import (
     REPLICA_SERVICES,
-    SERVER_KEY_VARIABLE,
     Service,
     Settings,
     host_and_port,
@@ -39,7 +38,7 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         return f"unix:{folder}/{service}{number}"
 
     # Only the gateway looks at Redis: the supervisor holds everyone's leases.
-    plain = dataclasses.replace(settings, metrics_address=None, redis_url=None)
+    plain = dataclasses.replace(settings, metrics_address=None, redis_url=None, redis_password=None)
     # Other servers may share that Redis, so there a name tells whose replica it is.
     owner = f"{members.HOST}:{settings.port}/" if settings.redis_url else ""
     for number, share in enumerate(_shares(settings, environment)):
@@ -56,12 +55,9 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         yield Place("tokenizer", "", address, own, environment)
     own = dataclasses.replace(
         settings,
-        api_key=None,
         tokenizer_address=",".join(tokenizers),
         detokenizer_address=",".join(socket("detokenizer", at) for at in range(settings.dp_size)),
     )
-    if settings.api_key:
-        environment = {**environment, SERVER_KEY_VARIABLE: settings.api_key}
     yield Place("gateway", "", host_and_port(settings.host, settings.grpc_port), own, environment)
 
 

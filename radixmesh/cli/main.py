@@ -3,11 +3,12 @@
 import argparse
 import difflib
 import os
+import re
 import sys
 from typing import NoReturn
 
 from radixmesh import __version__
-from radixmesh.cli import bench, flags
+from radixmesh.cli import bench, flags, security
 from radixmesh.errors import CommandError
 from radixmesh.settings import SERVICES, Rule
 
@@ -16,19 +17,22 @@ _TEMPERATURE = Rule("a number from 0 to 2", lambda value: 0 <= value <= 2)
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse would quote a value that it took for a command, or that follows a vague flag.
+        message = re.sub(r"^(argument (COMMAND|service): invalid choice): .* \(", r"\1 (", message)
+        message = re.sub(r"^(ambiguous option: [^=]*)=.* could", r"\1 could", message, flags=re.S)
         self.exit(2, f"radixmesh: error: {message} (see `{self.prog} --help`)\n")
 
     def refuse(self, unknown: list[str]) -> NoReturn:
-        flag = unknown[0].partition("=")[0].replace("_", "-")
+        given = security.name_of(unknown[0])
         shown = [
             name
             for each in self._actions
             if each.help != argparse.SUPPRESS
             for name in each.option_strings
         ]
-        similar = difflib.get_close_matches(flag, shown, 1, 0.8)
+        similar = difflib.get_close_matches(given.replace("_", "-"), shown, 1, 0.8)
         hint = f"; did you mean {similar[0]}?" if similar else ""
-        self.error(f"not supported: {' '.join(unknown)}{hint}")
+        self.error(f"not supported: {given}{hint}")
 
 
 def build_parser() -> Parser:
@@ -123,10 +127,16 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    arguments, unknown = build_parser().parse_known_args()
+    parser = build_parser()
+    for word in sys.argv[1:]:
+        if re.match(r"--[a-z-]*(key|secret|password|url)\s", word):  # It would pass for MODEL.
+            parser.error(f"{security.name_of(word)} and its value must be two arguments")
+    arguments, unknown = parser.parse_known_args()
     if unknown:
         arguments.parser.refuse(unknown)
     try:
+        if "ca_certs" in arguments:
+            flags.read_client(arguments)
         arguments.handler(arguments)
     except CommandError as error:
         sys.exit(f"radixmesh: error: {' '.join(str(error).splitlines())}")

@@ -71,6 +71,8 @@ class Listed:
             if own.state == "starting" and startup.settled.is_set():
                 own.state = "ready"
                 own.address = await asyncio.to_thread(_advertised, self._listens, self._settings)
+            if startup.leaving.is_set():
+                own.state = "draining"
             await roster.refresh([own])
             for other in roster.members if own.replica else ():
                 later = other.started_at > own.started_at and other.state == "ready"

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import uvloop
 
+from radixmesh import startup
 from radixmesh.cli import logs, placement
 from radixmesh.cli.lifeline import Lifeline
 from radixmesh.cli.probes import Probes
@@ -65,12 +66,16 @@ async def _until_signal(
     listed = bool(settings.redis_url) and not lifeline
 
     # Not the loop's own signal handlers, which would not run while it is blocked.
-    def stop(*_: object) -> None:
-        deadline = threading.Timer(STOP_SECONDS + listed * _DRAIN_SECONDS, _exit, [0])
+    def stop(number: int, _: object) -> None:
+        if service == "gateway" and number == signal.SIGTERM and not process.stopping:
+            patience, event = settings.shutdown_timeout, startup.leaving
+        else:
+            patience, event = listed * _DRAIN_SECONDS, stopping
+        deadline = threading.Timer(STOP_SECONDS + patience, _exit, [0])
         deadline.daemon = True
         deadline.start()
         process.stopping = True
-        loop.call_soon_threadsafe(stopping.set)
+        loop.call_soon_threadsafe(event.set)
 
     async def stopped() -> None:
         await stopping.wait()

@@ -41,7 +41,10 @@ FOREIGN = [
     ),
     Foreign("--tool-call-parser --reasoning-parser", "parse the answer's text in the client"),
     Foreign("--grammar-backend", "output cannot be constrained; ask for the form in the prompt"),
-    Foreign("--admin-api-key", "keep --api-key for admins, and list the others in --tenants-file"),
+    Foreign(
+        "--ssl-ca-certs", "clients prove keys, not certificates; put a chain in --ssl-certfile"
+    ),
+    Foreign("--enable-ssl-refresh", "a renewed certificate is always used", ""),
     Foreign("--enable-priority-scheduling", "a higher priority always goes first", ""),
     Foreign("--skip-tokenizer-init", "input_ids never reach the tokenizer, which still loads", ""),
     Foreign("--allow-auto-truncate", "shorten prompts, or send truncate to a pooling model"),

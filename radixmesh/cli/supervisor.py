@@ -10,6 +10,7 @@ import os
 import secrets
 import signal
 import socket
+import ssl
 import tempfile
 import time
 from collections.abc import Callable
@@ -40,7 +41,7 @@ def serve(settings: Settings) -> None:
         signal.signal(number, lambda *_: os._exit(0))
     _check_port(settings.host, settings.port, "--port")
     _check_port(settings.host, settings.grpc_port, "--grpc-port")
-    if settings.tenants_file and not settings.api_key:
+    if settings.tenants_file and not (settings.api_key or settings.admin_api_key):
         # We ask the gateway about its replicas, which only an admin may do.
         settings = dataclasses.replace(settings, api_key=secrets.token_urlsafe())
     with phase("find the model"):
@@ -64,13 +65,13 @@ class Supervisor:
         self._children: dict[str, Child] = {}
         """By address."""
         self._changed = asyncio.Event()
-        self._ready = False
+        self._stopping = asyncio.Event()
+        self._ready = self._leaving = False
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        stopping = asyncio.Event()
         for number in _stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        jobs = [*map(self._keep, self._places), self._publish(), stopping.wait()]
+            asyncio.get_running_loop().add_signal_handler(number, self._hear, number)
+        jobs = [*map(self._keep, self._places), self._publish(), self._stopping.wait()]
         tasks = [asyncio.ensure_future(job) for job in jobs]
         starting = asyncio.create_task(self._wait_for_mesh(on_ready))
         try:
@@ -83,6 +84,16 @@ class Supervisor:
             await self._roster.store.close()
         done.pop().result()
 
+    def _hear(self, number: signal.Signals) -> None:
+        """At a first SIGTERM the gateway finishes its requests, while the rest are still kept."""
+        gateway = self._children.get(self._places[-1].address)
+        gentle = number == signal.SIGTERM and self._ready and not self._leaving
+        if gentle and gateway and not gateway.ended.done():
+            self._leaving = True
+            gateway.send(signal.SIGTERM)
+        else:
+            self._stopping.set()
+
     async def _keep(self, place: Place) -> None:
         delay, crashed = 0.0, False
         while True:
@@ -90,6 +101,8 @@ class Supervisor:
             self._children[place.address] = child
             self._changed.set()
             cause = await child.watch()
+            if self._leaving and place.service == "gateway":
+                return
             if not self._ready:
                 raise StartupError(f"the {place} did not start: {cause}")
             # One that cannot even start is tried ever less often.
@@ -127,7 +140,7 @@ class Supervisor:
         if self._ready:
             log.info("stopping")
             for child in children:
-                child.send(signal.SIGTERM)
+                child.send(signal.SIGINT)
             await asyncio.wait([child.ended for child in children], timeout=_STOP_SECONDS)
         for child in children:
             child.send(signal.SIGKILL)
@@ -168,14 +181,20 @@ def _reachable(host: str) -> str:
 
 def _is_ready(settings: Settings, replicas: set[str]) -> bool:
     """Whether the gateway takes requests, and has linked to all of these replicas."""
-    connection = http.client.HTTPConnection(_reachable(settings.host), settings.port, timeout=5)
+    where = _reachable(settings.host), settings.port
+    connection = http.client.HTTPConnection(*where, timeout=5)
+    if settings.ssl_certfile:  # It is our own child, whose certificate names what clients call it.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(*where, timeout=5, context=context)
     with closing(connection), suppress(OSError, http.client.HTTPException):
         connection.request("GET", "/ready")
         with connection.getresponse() as response:
             if response.status != 200:
                 return False
-        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
-        connection.request("GET", "/v1alpha/status", headers=key)
+        key = settings.admin_api_key or settings.api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        connection.request("GET", "/v1alpha/status", headers=headers)
         known = json.load(connection.getresponse())["replicas"]
         return replicas <= {each["address"] for each in known if each["state"] != "down"}
     return False
@@ -183,7 +202,7 @@ def _is_ready(settings: Settings, replicas: set[str]) -> bool:
 
 def _announce(settings: Settings, seconds: float) -> None:
     host = _reachable(settings.host)
-    url = f"http://{host_and_port(host, settings.port)}"
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{host_and_port(host, settings.port)}"
     print(
         f"Radixmesh is ready after {seconds:.1f} s, serving {settings.model_path}\n"
         f"  HTTP  {url}\n"

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
-from radixmesh.errors import StartupError
-from radixmesh.settings import SERVER_KEY_VARIABLE
+from radixmesh.cli.security import from_environment
+from radixmesh.errors import CommandError, StartupError
+from radixmesh.settings import SECRETS
 
 _HOST = os.path.join(os.path.dirname(__file__), "host.py")
 """Run by its path, so that the supervisor does not import what only the Engine needs."""
@@ -28,12 +29,20 @@ class ServerProcess:
     def __init__(self, flags: Mapping[str, Any]) -> None:
         given = {name: value for name, value in flags.items() if value is not None}
         port, grpc_port = free_ports(2)
-        flags = {"port": port, "grpc_port": grpc_port, "log_level": "warning"} | given
-        key = flags.pop("api_key", os.environ.get(SERVER_KEY_VARIABLE))
+        usual = {
+            "port": port,
+            "grpc_port": grpc_port,
+            "log_level": "warning",
+            "shutdown_timeout": 0,
+        }
+        flags, environment = usual | given, dict(os.environ)
+        for name in flags.keys() & SECRETS.keys():
+            environment[SECRETS[name].variable] = str(flags.pop(name))
+            environment.pop(f"{SECRETS[name].variable}_FILE", None)
+        key = _secret("admin_api_key", environment) or _secret("api_key", environment)
         if key is None and "tenants_file" in flags:
-            key = secrets.token_urlsafe()
-        own = {} if key is None else {SERVER_KEY_VARIABLE: str(key)}
-        self.headers = {"Authorization": f"Bearer {key}".strip()} if key else {}
+            key = environment[SECRETS["api_key"].variable] = secrets.token_urlsafe()
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.url = ""
         self.grpc_address = ""
         self._owner = os.getpid()
@@ -43,8 +52,7 @@ class ServerProcess:
         self._process = subprocess.Popen(
             [*command, *_spell(flags)],
             env={
-                **os.environ,
-                **own,
+                **environment,
                 "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             },
             stdin=subprocess.DEVNULL,
@@ -100,6 +108,13 @@ class ServerProcess:
             case ["gRPC", address]:
                 self.grpc_address = address
                 self._settled.set()
+
+
+def _secret(name: str, environment: Mapping[str, str]) -> str | None:
+    try:
+        return from_environment(SECRETS[name], environment)
+    except CommandError as error:
+        raise StartupError(f"{name}: {error}") from None
 
 
 def free_ports(count: int) -> list[int]:

@@ -109,7 +109,7 @@ class Routes:
         return aiohttp.ClientSession(
             self._server.url,
             headers={"Content-Type": "application/json", **self._server.headers},
-            connector=aiohttp.TCPConnector(limit=self._connections),
+            connector=aiohttp.TCPConnector(limit=self._connections, ssl=False),  # our own child
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
         )

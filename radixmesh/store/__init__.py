@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings
@@ -19,7 +20,11 @@ def open_store(settings: Settings) -> Store:
         from radixmesh.store.redis import RedisStore
     except ImportError as error:
         raise StartupError("--redis-url needs the Redis client: pip install redis") from error
-    return RedisStore(settings.redis_url)
+    if not settings.redis_password:
+        return RedisStore(settings.redis_url)
+    url = urlsplit(settings.redis_url)
+    user = f"{url.username or ''}:{quote(settings.redis_password, safe='')}"
+    return RedisStore(url._replace(netloc=f"{user}@{url.netloc.rpartition('@')[2]}").geturl())
 
 
 def _default_path() -> str:

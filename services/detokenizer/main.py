@@ -145,9 +145,9 @@ async def serve(settings: Settings) -> None:
     with phase("load vocabulary"):
         pieces = load_pieces(settings)
     freeze_heap()
-    async with links.dial(settings.scheduler_address) as scheduler:
+    async with links.dial(settings.scheduler_address, settings) as scheduler:
         detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout)
         process.can_serve = lambda: scheduler.get_state(True) is grpc.ChannelConnectivity.READY
         register = partial(add_DetokenizerServicer_to_server, detokenizer)
-        async with links.listen(settings.detokenizer_address, register):
+        async with links.listen(settings.detokenizer_address, register, settings):
             await asyncio.Future()

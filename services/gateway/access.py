@@ -8,6 +8,8 @@ from radixmesh.errors import StartupError
 class Access(Enum):
     OPEN = auto()
     """Needs no key."""
+    METRICS = auto()
+    """As OPEN, but as INFO with a file of tenants, since it names them."""
     TENANT = auto()
     """Uses the model, or touches only what is the caller's own."""
     INFO = auto()
@@ -18,10 +20,11 @@ class Access(Enum):
 # A name with a dot is an RPC, or with no method a library's whole service.
 _LISTED = {
     Access.OPEN: """
-        /health /health_generate /live /ready /metrics
+        /health /health_generate /live /ready
         /grpc.health.v1.Health /grpc.reflection.v1alpha.ServerReflection
         /grpc.reflection.v1.ServerReflection
     """,
+    Access.METRICS: "/metrics",
     Access.TENANT: """
         /v1/completions /v1/chat/completions /v1/responses /v1/responses/ /generate /abort_request
         /v1/embeddings /v1/classify /v1/rerank /v1/score /encode /classify

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from radixmesh import startup
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_STATS
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
@@ -67,7 +68,12 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        return self.fleet.ready and self.tokenizer.ready
+        return self.fleet.ready and self.tokenizer.ready and not startup.leaving.is_set()
+
+    @property
+    def open_sequences(self) -> int:
+        """Those that their clients have not read to the end."""
+        return self._admission.sequences
 
     @property
     def model(self) -> ServedModel:
@@ -77,6 +83,8 @@ class Gateway:
 
     def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
         """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
+        if startup.leaving.is_set() and not first_place:
+            raise ApiError(Reason.UNAVAILABLE, "this gateway is shutting down: try again")
         model = self.model
         if draft.resume:
             resume.recall(draft, draft.resume, model)

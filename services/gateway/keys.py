@@ -14,31 +14,41 @@ from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_STRANGER = Tenant("")
+_USER = Tenant("")
+"""The server's own tenant, without the right to manage it."""
 _WATCH_SECONDS = 1.0
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        self.required = bool(settings.api_key or settings.tenants_file)
-        self._own = {settings.api_key: EVERYONE} if settings.api_key else {}
+        self._anonymous = not (settings.api_key or settings.tenants_file)
+        self.required = bool(settings.admin_api_key or not self._anonymous)
+        own = {settings.api_key: _USER if settings.admin_api_key else EVERYONE}
+        own[settings.admin_api_key] = EVERYONE
+        self._own = {key: tenant for key, tenant in own.items() if key}
+        self._admin_flag = "--admin-api-key" if settings.admin_api_key else "--api-key"
         self._path = Path(settings.tenants_file).expanduser() if settings.tenants_file else None
         self._version = self._stamp()
         self._tenants = self._read()
 
     def admit(self, access: Access, authorization: str) -> None:
         """Name the caller for the rest of this task, or raise."""
-        if access is Access.OPEN:
-            set_caller(_STRANGER)
+        if access is Access.OPEN or (access is Access.METRICS and not self._path):
+            set_caller(_USER)
             return
         scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer":
-            message = "this server needs an API key: send `Authorization: Bearer KEY`"
+        bearer = scheme.lower() == "bearer"
+        tenant = self._tenants.get(_digest(key.strip())) if bearer else None
+        if tenant is None and self._anonymous and access is not Access.ADMIN:
+            tenant = _USER
+        if tenant is None and not bearer:
+            message = "this needs an API key: send `Authorization: Bearer KEY`"
             raise ApiError(Reason.INVALID_API_KEY, message)
-        if (tenant := self._tenants.get(_digest(key.strip()))) is None:
+        if tenant is None:
             raise ApiError(Reason.INVALID_API_KEY, "this server does not know the API key")
-        if access is not Access.TENANT and not tenant.admin:
-            message = "this needs the server's --api-key, or the key of a tenant with `admin: true`"
+        allowed = access is Access.TENANT or (tenant is _USER and access is not Access.ADMIN)
+        if not (allowed or tenant.admin):
+            message = f"this needs {self._admin_flag}, or the key of a tenant with `admin: true`"
             raise ApiError(Reason.PERMISSION_DENIED, message)
         set_caller(tenant)
 
@@ -64,7 +74,7 @@ class Keys:
     def _read(self) -> dict[bytes, Tenant]:
         listed = read_tenants(self._path) if self._path else {}
         if listed.keys() & self._own.keys():
-            raise StartupError(f"{self._path} gives a tenant the key of --api-key")
+            raise StartupError(f"{self._path} gives a tenant --api-key or --admin-api-key")
         return {_digest(key): tenant for key, tenant in (listed | self._own).items()}
 
 

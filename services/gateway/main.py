@@ -1,6 +1,8 @@
 """The gateway service: the public ports, and the links behind them."""
 
 import asyncio
+import logging
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -25,13 +27,16 @@ from radixmesh.services.gateway.http import (
 )
 from radixmesh.services.gateway.http.status import StatusApi
 from radixmesh.services.gateway.keys import Keys
+from radixmesh.services.gateway.leaving import finish_work
 from radixmesh.services.gateway.rpc.keys import KeyCheck
 from radixmesh.services.gateway.rpc.service import register
 from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerPool
-from radixmesh.settings import Settings, host_and_port
+from radixmesh.settings import Settings, host_and_port, is_local
 from radixmesh.startup import freeze_heap
 from radixmesh.store import open_store
+
+log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings) -> None:
@@ -47,14 +52,28 @@ async def serve(settings: Settings) -> None:
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
 
-        await enter(_listen_http(gateway, directory, keys, settings))
+        https = grpcs = None
+        if settings.ssl_certfile:
+            from radixmesh.services.gateway.tls import Certificate
+
+            certificate = Certificate(settings)
+            stack.callback(asyncio.create_task(certificate.watch()).cancel)
+            https, grpcs = certificate.for_http, certificate.for_grpc
+        http = await enter(_listen_http(gateway, directory, keys, settings, https))
         address = host_and_port(settings.host, settings.grpc_port)
         services = partial(register, gateway, directory)
         checks = [KeyCheck(keys)] if keys.required else []
-        await enter(links.listen(address, services, limits.GRPC_MESSAGE_BYTES, checks))
+        rpc = await enter(
+            links.open_port(address, services, limits.GRPC_MESSAGE_BYTES, checks, grpcs)
+        )
+        if not (keys.required or is_local(address)):
+            log.warning(
+                "anyone who reaches %s may use and manage this server: see --api-key", address
+            )
         freeze_heap()
         try:
-            await directory.run()
+            leaving = finish_work(gateway, http, rpc, settings.shutdown_timeout)
+            await links.until_first_ends(directory.run(), leaving)
         finally:
             gateway.close()
             await asyncio.sleep(0.05)  # for the handlers to tell their clients
@@ -62,8 +81,12 @@ async def serve(settings: Settings) -> None:
 
 @asynccontextmanager
 async def _listen_http(
-    gateway: Gateway, directory: Directory, keys: Keys, settings: Settings
-) -> AsyncIterator[None]:
+    gateway: Gateway,
+    directory: Directory,
+    keys: Keys,
+    settings: Settings,
+    tls: ssl.SSLContext | None,
+) -> AsyncIterator[web.Server]:
     routes = {
         **StatusApi(gateway, directory, settings).routes(),
         **completions.routes(gateway),
@@ -83,12 +106,13 @@ async def _listen_http(
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+            site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=4096)
+            await site.start()
         except OSError as error:
             raise StartupError(
                 f"cannot listen on {settings.host}:{settings.port}: {error.strerror}; "
                 "choose another --host or --port"
             ) from error
-        yield
+        yield server
     finally:
         await runner.cleanup()

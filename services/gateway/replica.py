@@ -57,7 +57,7 @@ class Replica:
         return self._outbox is not None
 
     async def run(self) -> None:
-        async with links.dial(self.address) as channel:
+        async with links.dial(self.address, self._settings) as channel:
             self._stub = DetokenizerStub(channel)
             await links.keep_linked("detokenizer", self._link)
 

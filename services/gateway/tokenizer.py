@@ -25,7 +25,7 @@ class _Tokenizer:
         self.greeting: pb.TokenizerHello | None = None
         self.calls: set[asyncio.Timeout] = set()
         self._address = address
-        self._freeze_seconds = settings.freeze_timeout
+        self._settings = settings
         self._on_change = on_change
 
     @property
@@ -33,7 +33,7 @@ class _Tokenizer:
         return self.greeting is not None
 
     async def run(self) -> None:
-        async with links.dial(self._address) as channel:
+        async with links.dial(self._address, self._settings) as channel:
             self._stub = TokenizerStub(channel)
             await links.keep_linked("tokenizer", self._watch)
 
@@ -48,7 +48,7 @@ class _Tokenizer:
 
     async def _watch(self) -> None:
         call = self._stub.Watch(Hello(protocol=links.PROTOCOL), wait_for_ready=True)
-        inbox = links.Inbox("tokenizer", call, self._freeze_seconds)
+        inbox = links.Inbox("tokenizer", call, self._settings.freeze_timeout)
 
         async def read() -> None:
             async for _ in inbox:

@@ -10,6 +10,7 @@ from radixmesh.errors import StartupError
 from radixmesh.links import (
     BROKEN,
     PROTOCOL,
+    REFUSALS,
     Inbox,
     LinkError,
     Outbox,
@@ -72,7 +73,7 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         while True:
             try:
                 # A channel of its own, so that an epoch's call cannot outlive it.
-                async with dial(self._settings.worker_address) as channel:
+                async with dial(self._settings.worker_address, self._settings) as channel:
                     await self._run_epoch(channel)
                 log.warning("the link to the worker has ended")
             except grpc.aio.AioRpcError as error:
@@ -94,7 +95,7 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
             await call.write(Plans(hello=Hello(protocol=PROTOCOL)))
             await inbox.guard(self._follow(inbox, call.write))
         except grpc.aio.AioRpcError as error:
-            if error.code() == _REFUSED and not inbox.greeted:
+            if error.code() in REFUSALS and not inbox.greeted:
                 raise LinkError(f"the worker refused the link: {error.details()}") from error
             raise
 
@@ -146,6 +147,7 @@ async def serve(settings: Settings) -> None:
     async with listen(
         settings.scheduler_address,
         lambda server: scheduler_pb2_grpc.add_SchedulerServicer_to_server(service, server),
+        settings,
     ):
         freeze_heap()
         await service.keep_worker()

@@ -81,5 +81,5 @@ async def serve(settings: Settings) -> None:
         await tokenizer.warm_up()
     freeze_heap()
     register = partial(add_TokenizerServicer_to_server, tokenizer)
-    async with links.listen(settings.tokenizer_address, register):
+    async with links.listen(settings.tokenizer_address, register, settings):
         await asyncio.Future()

@@ -157,6 +157,8 @@ async def serve(settings: Settings) -> None:
     worker = Worker(engine, thread)
     freeze_heap()
     async with listen(
-        settings.worker_address, lambda server: add_WorkerServicer_to_server(worker, server)
+        settings.worker_address,
+        lambda server: add_WorkerServicer_to_server(worker, server),
+        settings,
     ):
         await worker.run(settings.freeze_timeout)

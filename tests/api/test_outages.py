@@ -93,7 +93,7 @@ def test_a_stream_that_cannot_go_on_ends_in_an_error(dummy):
                 list(events(response))
 
         with long_stream(front) as response:
-            front.processes["gateway"].terminate()
+            front.processes["gateway"].send_signal(signal.SIGINT)
             with pytest.raises(Refused, match="shutting down"):
                 list(events(response))
         assert front.processes["gateway"].wait(10) == 0
@@ -110,6 +110,6 @@ def test_health_is_watched_and_a_response_that_is_cut_off_raises(dummy):
         stream = client.responses.create(input=TEXT, stream=True, extra_body={"ignore_eos": True})
         front.kill("scheduler")
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        front.processes["gateway"].terminate()
+        front.processes["gateway"].send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)

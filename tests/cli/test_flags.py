@@ -50,7 +50,7 @@ def test_a_service_reads_the_flags_that_it_is_given_and_no_others(service):
     read = set(re.findall(r"settings\.(\w+)", source)) & {field.name for field in fields(Settings)}
     given = {field.name for field, _ in flags.flags_of(service)}
     for_its_process = {"log_level", "freeze_timeout", "redis_url", "store_path", "replica"}
-    for_its_process |= {"metrics_address"}
+    for_its_process |= {"link_secret", "link_tls", "redis_password", "metrics_address"}
     assert read <= given <= read | for_its_process
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -67,6 +68,7 @@ class Mesh:
 
     def __exit__(self, *_):
         self.process.terminate()
+        self.process.send_signal(signal.SIGINT)  # Wait for no request that a test left open.
         try:
             self.process.wait(15)
         finally:

@@ -196,7 +196,7 @@ def test_a_stream_moves_to_another_gateway(connect, gateways, steady, breaks):
 
 
 @pytest.mark.parametrize(
-    ("connect", "how"), [("sync", signal.SIGTERM), ("async", signal.SIGKILL)], indirect=["connect"]
+    ("connect", "how"), [("sync", signal.SIGINT), ("async", signal.SIGKILL)], indirect=["connect"]
 )
 def test_a_batch_waits_for_its_gateway_to_come_back(connect, gateways, steady, breaks, how):
     prompts = [Request(CHAT, max_tokens=1), CHAT, CHAT, CHAT]

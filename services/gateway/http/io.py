@@ -14,6 +14,7 @@ import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
+from radixmesh import startup
 from radixmesh.services.gateway import access, bulk, limits
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
@@ -182,6 +183,8 @@ def dispatcher(routes: Routes, keys: Keys) -> Handler:
                 response.headers["WWW-Authenticate"] = "Bearer"
             if error.reason is Reason.METHOD_NOT_ALLOWED:
                 response.headers["Allow"] = ", ".join(methods or ())
+            if startup.leaving.is_set():
+                response.force_close()  # so that a balancer can send the retry elsewhere
             return response
 
     return dispatch

@@ -21,7 +21,8 @@ from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.http import io
 from radixmesh.services.gateway.http.schema import Json, Schema
 from radixmesh.services.gateway.stream import Stream
-from radixmesh.settings import Settings
+from radixmesh.services.gateway.tenants import caller
+from radixmesh.settings import SECRETS, Settings
 
 _PROBE_SECONDS = 20
 _FLUSH_SECONDS = 3600
@@ -123,8 +124,7 @@ class StatusApi:
         states = [{name: getattr(reply.stats, name) for name in counters} for reply in replies]
         info = {
             **own_flags,
-            "api_key": self._settings.api_key and "(hidden)",
-            "redis_url": self._settings.redis_url and "(hidden)",  # It may hold a password.
+            **{name: own_flags.get(name) and "(hidden)" for name in SECRETS},
             **self._names(),
             "version": radixmesh.__version__,
             "architecture": facts.architecture,
@@ -161,6 +161,8 @@ class StatusApi:
         body = _ABORT.parse(await io.read_object(request))
         if not (body.rid or body.abort_all):
             raise invalid("rid", "or abort_all is needed")
+        if body.abort_all and not (caller().name or caller().admin):  # All users share that tenant.
+            raise ApiError(Reason.PERMISSION_DENIED, "abort_all needs --admin-api-key", "abort_all")
         for choices in self._gateway.open_choices():
             own = choices[0].request.id
             stem, _, number = own.rpartition("_")  # of a list's numbered ids
