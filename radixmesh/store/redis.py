@@ -37,6 +37,7 @@ if milliseconds ~= '' then redis.call('PEXPIRE', KEYS[1], milliseconds) end
 return 1
 """
 # Fields expire by themselves only from Redis 7.4 on, so a value begins with its end, in 16 digits.
+# HDEL is the first write, so that a Redis which sessions have filled still takes leases.
 _LEASE = """
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -49,6 +50,7 @@ for i = 1, #all, 2 do
     end
 end
 for i = 2, #ARGV, 2 do
+    redis.call('HDEL', KEYS[1], ARGV[i])
     redis.call('HSET', KEYS[1], ARGV[i], string.format('%016.0f', now + ARGV[1]) .. ARGV[i + 1])
 end
 return live

@@ -22,6 +22,9 @@ from radixmesh.store.base import (
 
 Answer = TypeVar("Answer")
 
+MOST_BYTES = 8 << 30
+"""Of the file, so that clients cannot fill its disk."""
+
 _KEYS, _LEASES = f"keys_v{LAYOUT}", f"leases_v{LAYOUT}"
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
@@ -109,6 +112,8 @@ class SqliteStore(Store):
         while True:
             try:
                 db.executescript(_SCHEMA)
+                [page_bytes] = db.execute("PRAGMA page_size").fetchone()
+                db.execute(f"PRAGMA max_page_count = {MOST_BYTES // page_bytes}")
                 return db
             except sqlite3.OperationalError as error:
                 # Of two that turn a new file to WAL, one is refused without a wait.

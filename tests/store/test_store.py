@@ -8,6 +8,7 @@ import uuid
 from contextlib import suppress
 
 import pytest
+from redis import Redis
 
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings
@@ -162,6 +163,33 @@ def test_a_call_can_be_cancelled_at_any_moment(settings):
                 await asyncio.sleep(0)
             reading.cancel()
             assert (await asyncio.wait([reading], timeout=5))[0]
+
+
+def test_a_full_redis_still_takes_leases():
+    with RedisServer() as redis, Redis(port=redis.port) as admin:
+        admin.config_set("maxmemory", 1)
+
+        @using(Settings(redis_url=redis.url))
+        async def _(store):
+            with pytest.raises(StoreError, match="maxmemory"):
+                await store.put("key", b"")
+            await store.lease({"new": b"member"}, 60)
+            assert await store.lease({}, 60) == {"new": b"member"}
+
+
+def test_a_full_file_refuses_writes_until_something_is_deleted_or_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr("radixmesh.store.sqlite.MOST_BYTES", 1 << 20)
+    value = bytes(600_000)
+
+    @using(Settings(store_path=str(tmp_path / "store.sqlite")))
+    async def _(store):
+        await store.put("first", value)
+        with pytest.raises(StoreError, match="full"):
+            await store.put("second", value)
+        assert (await store.get("first")).value == value
+        assert await store.delete("first")
+        await store.put("second", value, seconds=0)
+        await store.put("third", value)
 
 
 def test_a_wrong_password_is_named_and_not_shown():
