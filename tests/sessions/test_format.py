@@ -41,9 +41,9 @@ def plant(front, id, value):
     with_store(front.store, lambda store: store.put(key(id), value))
 
 
-def record(id, nodes=(), version=1):
-    fields = {"version": version, "id": id, "ttl_seconds": 60, "session": {"nodes": nodes}}
-    return Record(**fields).SerializeToString()
+def record(id, nodes=(), version=1, branching=False):
+    session = {"nodes": nodes, "branching": branching}
+    return Record(version=version, id=id, ttl_seconds=60, session=session).SerializeToString()
 
 
 def test_every_format_has_a_fixture():
@@ -99,7 +99,7 @@ MEDIA = {"input_messages": [{"role": "user", "parts": [{"media": {"data": b"a"}}
     [
         (record("a", version=VERSION + 1), "a", "session_unreadable", "upgrade"),
         (b"\xff", "a", "session_unreadable", "damaged"),
-        (record("a", [{"parent": 0}]), "a", "session_unreadable", "damaged"),
+        (record("a", [{"parent": 0}], branching=True), "a", "session_unreadable", "damaged"),
         (record("a", [{"model": "another"}]), "a", "session_unreadable", "tokens of 'another'"),
         (record("a", [{"turn": MEDIA}]), user("a"), "session_unreadable", "media"),
         (record("a", [{}] * limits.SESSION_TURNS), "a", "session_full", "4096 turns"),

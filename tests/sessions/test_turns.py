@@ -179,6 +179,16 @@ def test_a_reply_is_whole_after_a_recovery(front, client):
     assert texts(client.get_session(id)) == ["héllo 🙂", stream.result.text]
 
 
+def test_a_conversation_with_too_many_messages_is_full(front, client):
+    id, many = client.create_session().id, user("a") * (limits.MESSAGES - 1)
+    client.generate(user("a"), session=id, max_tokens=1)
+    with refused("session_full", "4096 messages, not 4097"):
+        client.generate(many, session=id)
+    first = post(front, "/v1/responses", input="a", max_output_tokens=1)["id"]
+    with refused("session_full", "4096 messages, not 4097"):
+        post(front, "/v1/responses", input=many, previous_response_id=first)
+
+
 def test_a_session_has_a_size_limit(front, client):
     id, hidden = client.create_session().id, "a" * limits.RECORD_BYTES
     message = {"role": "user", "parts": [{"reasoning": hidden}]}

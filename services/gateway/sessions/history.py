@@ -1,8 +1,10 @@
 """Between stored turns and the prompts that they make. No I/O."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 
 from radixmesh.arrays import unpack
+from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Chat, Message, ToolCall
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.stored.v1.records_pb2 import Node, Session
@@ -20,6 +22,8 @@ def parent_of(node: Node) -> int | None:
 
 def lineage(session: Session, last: int | None) -> list[Node]:
     """A node and its ancestors, oldest first."""
+    if last is not None and not session.branching:
+        return session.nodes[: last + 1]
     nodes = []
     while last is not None:
         nodes.append(node := session.nodes[last])
@@ -29,19 +33,28 @@ def lineage(session: Session, last: int | None) -> list[Node]:
     return nodes[::-1]
 
 
-def token_ids(turns: Iterable[Turn]) -> bytes:
-    ids = bytearray()
-    for turn in turns:
-        del ids[4 * turn.kept_tokens :]
-        ids += _array(turn.input_tokens) + _array(turn.output_tokens)
-    return bytes(ids)
+def named(session: Session, turn_id: str) -> list[int]:
+    """The nodes with this id, latest first. Most ids are new, which the bytes show far sooner."""
+    if turn_id.encode() not in session.SerializeToString():
+        return []
+    return [index for index, node in enumerate(session.nodes) if node.turn.id == turn_id][::-1]
+
+
+def add_ids(ids: "array[int]", node: Node) -> None:
+    turn = node.turn
+    del ids[turn.kept_tokens :]
+    ids.fromlist(turn.input_tokens.ids[:] + turn.output_tokens.ids[:])
+
+
+def add_messages(messages: list[Message], node: Node) -> None:
+    messages += from_stored(chat_messages([node.turn]))
 
 
 def chat_messages(turns: Iterable[Turn]) -> list[pb.ChatMessage]:
     messages: list[pb.ChatMessage] = []
     for turn in turns:
-        messages += turn.input_messages
-        output = list(turn.output_messages)
+        messages += turn.input_messages[:]
+        output = turn.output_messages[:]
         if turn.continue_final_message:
             messages[-1] = joined = pb.ChatMessage.FromString(messages[-1].SerializeToString())
             joined.parts.extend(output[0].parts)
@@ -69,20 +82,26 @@ def same_input(one: Turn, other: Turn) -> bool:
 
 
 def from_stored(messages: Sequence[pb.ChatMessage]) -> list[Message]:
-    if any(part.HasField("media") for each in messages for part in each.parts):
-        message = "the stored conversation has media, and this server lacks the capability 'media'"
-        raise ApiError(Reason.SESSION_UNREADABLE, message)
-    return [
-        Message(
-            role=each.role,
-            content="".join(part.text for part in each.parts),
-            name=each.name,
-            reasoning="".join(part.reasoning for part in each.parts),
-            tool_calls=[ToolCall(c.id, c.name, c.arguments_json) for c in each.tool_calls],
-            tool_call_id=each.tool_call_id,
-        )
-        for each in messages
-    ]
+    return list(map(_from_stored, messages))
+
+
+def check_messages(earlier: int, new: int) -> None:
+    if earlier and earlier + new > limits.MESSAGES:
+        message = f"a conversation may have {limits.MESSAGES} messages, not {earlier + new}"
+        raise ApiError(Reason.SESSION_FULL, message)
+
+
+def _from_stored(stored: pb.ChatMessage) -> Message:
+    message = Message(stored.role, "", name=stored.name, tool_call_id=stored.tool_call_id)
+    for part in stored.parts[:]:
+        if part.HasField("media"):
+            cause = "the stored conversation has media, but this server has no capability 'media'"
+            raise ApiError(Reason.SESSION_UNREADABLE, cause)
+        message.content += part.text
+        message.reasoning += part.reasoning
+    if calls := stored.tool_calls:
+        message.tool_calls = [ToolCall(call.id, call.name, call.arguments_json) for call in calls]
+    return message
 
 
 def _to_stored(message: Message) -> pb.ChatMessage:
@@ -93,9 +112,3 @@ def _to_stored(message: Message) -> pb.ChatMessage:
     for call in message.tool_calls:
         stored.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments_json)
     return stored
-
-
-def _array(tokens: pb.Tokens) -> bytes:
-    tokens.DiscardUnknownFields()  # then the packed ids come last
-    data = tokens.SerializeToString()
-    return data[len(data) - 4 * len(tokens.ids) :]

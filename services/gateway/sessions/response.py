@@ -51,6 +51,7 @@ class ResponseTurn:
         if self._previous_id:
             await self._load(self._previous_id)
             earlier = history.from_stored(self._response.earlier_messages)
+            history.check_messages(len(earlier), len(messages))
             messages[self._instructions : self._instructions] = earlier
         if self._store:
             self._records.check_rate(tenant)

@@ -1,18 +1,20 @@
 """One turn of a session: its history before it runs, and its place in the session afterwards."""
 
-import hashlib
 import secrets
 import time
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
+from radixmesh.links import in_slices
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
 from radixmesh.mesh.v1.tokenizer_pb2 import EncodeRequest, EncodeResponse
 from radixmesh.services.gateway import limits
-from radixmesh.services.gateway.draft import Chat, Draft
+from radixmesh.services.gateway.draft import Chat, Draft, Message
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation, Request
@@ -37,7 +39,6 @@ class Branch(msgspec.Struct):
 
 
 class _Place(NamedTuple):
-    before: list[Node]
     parent: int | None
     earlier_attempt: int | None = None
     """The node that this same turn made, when it was sent before."""
@@ -97,16 +98,19 @@ class SessionTurn:
             turn.CopyFrom(history.token_turn(turn.id, ids))
         place = self._place(record.session)
         self._check(record, place)
-        self._basis = _digest(record, place)
-        turns = [node.turn for node in place.before]
+        self._basis = _basis(record, place)
+        before = history.lineage(record.session, place.parent)
         if isinstance(prompt, Chat):
-            messages = history.from_stored(history.chat_messages(turns)) + prompt.messages
-            chat = msgspec.structs.replace(prompt, messages=messages)
+            messages: list[Message] = []
+            await in_slices(map(partial(history.add_messages, messages), before))
+            history.check_messages(len(messages), len(prompt.messages))
+            chat = msgspec.structs.replace(prompt, messages=messages + prompt.messages)
             question = encode_request(chat, draft, self._model)
             return await gateway.tokenizer.encode(question, draft.name("prompt"))
-        earlier = history.token_ids(turns)
-        if turns and self._branch:
-            earlier = self._cut(earlier, len(turns[-1].output_tokens.ids), self._branch)
+        await in_slices(map(partial(history.add_ids, gathered := array("i")), before))
+        earlier = gathered.tobytes()
+        if before and self._branch:
+            earlier = self._cut(earlier, len(before[-1].turn.output_tokens.ids), self._branch)
         turn.kept_tokens = len(earlier) // 4
         return EncodeResponse(ids=earlier + ids, count=len(earlier + ids) // 4)
 
@@ -150,38 +154,39 @@ class SessionTurn:
                 parent = self._find(session, branch.rid) if branch.rid else None
             if parent is None and (branch.offset or branch.drop_previous_output):
                 raise invalid(self._param, "has no earlier turn to cut short: name one with rid")
-            return _Place(history.lineage(session, parent), parent)
+            return _Place(parent)
         if branch and (branch.offset or branch.drop_previous_output):
             raise invalid(self._param, "may have only a negative offset in a streaming session")
-        before, attempt = history.lineage(session, parent), None
-        if expected != len(before):
-            for index in reversed(range(len(session.nodes))):
+        count, attempt = len(history.lineage(session, parent)), None
+        if expected != count:
+            for index in history.named(session, self._node.turn.id):
                 if history.same_input(session.nodes[index].turn, self._node.turn):
                     attempt, parent = index, history.parent_of(session.nodes[index])
-                    before = history.lineage(session, parent)
                     break
-        if expected not in (None, len(before)):
-            count = len(history.lineage(session, history.latest(session)))
+        if expected is not None and expected != len(history.lineage(session, parent)):
             message = f"the session has {count} turns, but expected_turn is {expected}"
             raise ApiError(Reason.TURN_CONFLICT, message, "session.expected_turn")
-        if branch and branch.rid and not (before and before[-1].turn.id == branch.rid):
+        if (
+            branch
+            and branch.rid
+            and (parent is None or session.nodes[parent].turn.id != branch.rid)
+        ):
             message = f"{branch.rid[:300]!r} is not the latest turn of this streaming session"
             raise ApiError(Reason.TURN_CONFLICT, message, "session_params.rid")
-        return _Place(before, parent, attempt)
+        return _Place(parent, attempt)
 
     def _find(self, session: Session, turn_id: str) -> int:
-        for index in reversed(range(len(session.nodes))):
-            if session.nodes[index].turn.id == turn_id:
-                return index
+        if found := history.named(session, turn_id):
+            return found[0]
         raise invalid("session_params.rid", "names no finished turn of this session")
 
     def _check(self, record: Record, place: _Place) -> None:
         if place.earlier_attempt is None and not self._is_aside:
             _check_count(record.session)
             check_size(record.ByteSize() + self._node.ByteSize())
-        if not place.before:
+        if place.parent is None:
             return
-        last, is_chat = place.before[-1], bool(self._node.turn.input_messages)
+        last, is_chat = record.session.nodes[place.parent], bool(self._node.turn.input_messages)
         if bool(last.turn.input_messages) != is_chat:
             kind = "a text or token ids" if is_chat else "a chat"
             raise self._draft.invalid("prompt", f"must be {kind}, like the session's earlier turns")
@@ -222,14 +227,13 @@ class SessionTurn:
         """Whether that changed it."""
         node, nodes, place = self._node, record.session.nodes, self._place(record.session)
         overtaken = ApiError(Reason.TURN_CONFLICT, "another turn changed the session meanwhile")
-        if _digest(record, place) != self._basis:
+        if _basis(record, place) != self._basis:
             raise overtaken
         if place.parent is not None:
             node.parent = place.parent
-        if any(
-            each.turn == node.turn and history.parent_of(each) == place.parent for each in nodes
-        ):
-            return False
+        for index in history.named(record.session, node.turn.id):
+            if nodes[index].turn == node.turn and history.parent_of(nodes[index]) == place.parent:
+                return False
         if place.earlier_attempt is not None:  # it drew other tokens, and these are what was sent
             is_latest = place.earlier_attempt == history.latest(record.session)
             if not is_latest or nodes[-1].began_at > node.began_at:
@@ -246,9 +250,7 @@ def _check_count(session: Session) -> None:
         raise ApiError(Reason.SESSION_FULL, f"a session may have {limits.SESSION_TURNS} turns")
 
 
-def _digest(record: Record, place: _Place) -> bytes:
-    """Of the history that a prompt was made from."""
-    digest = hashlib.sha256(repr((record.created_at, place.parent)).encode())
-    for node in place.before:
-        digest.update(node.turn.SerializeToString())
-    return digest.digest()
+def _basis(record: Record, place: _Place) -> tuple[float, int | None, float]:
+    """Tells one history from another: only a node with no child is ever replaced."""
+    stored_at = 0 if place.parent is None else record.session.nodes[place.parent].stored_at
+    return record.created_at, place.parent, stored_at
