@@ -137,7 +137,7 @@ def tell_readiness(page: Page, ready: bool) -> None:
 
 
 def tenant_label(name: str) -> str:
-    return name or "default"
+    return name or "(default)"
 
 
 def merge(pages: Iterable[bytes], without: bytes | None = None) -> bytes:

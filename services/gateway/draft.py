@@ -127,6 +127,8 @@ class Draft(msgspec.Struct, kw_only=True):
     keep_special_tokens: bool = False
     chunks_per_second: int = limits.SHARED_CHUNKS
     stream_interval: int | None = None
+    is_probe: bool = False
+    """A health check's, which the metrics leave out."""
 
     def name(self, field: str) -> str:
         return self.names.get(field, field)

@@ -14,6 +14,7 @@ from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Finish, Logprob, Output
+from radixmesh.services.gateway.tally import tally
 
 MESSAGE_BYTES = 1 << 20
 """What a message is filled to, by estimate: well below the 4 MiB that gRPC clients accept."""
@@ -65,7 +66,17 @@ class Request:
         self.resumed = False
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.is_probe = draft.is_probe
+        self.streaming = True
+        # These three count from its arrival.
+        self.queue_seconds = 0.0
         self.first_token_seconds = 0.0
+        self.finished_seconds = 0.0
+        self.recoveries = 0
+        """How often one of its sequences went on after its replica was lost or drained."""
+        self.error: ApiError | None = None
+        self.outcome = ""
+        """Once it has left: `ok`, `cancelled`, or an error's code."""
         self.begun = False
         self.announced = False
         """Whether its protocol has sent anything."""
@@ -79,8 +90,22 @@ class Request:
     def seconds(self) -> float:
         return time.monotonic() - self.accepted_at
 
+    @property
+    def prefill_seconds(self) -> float:
+        return max((self.first_token_seconds or self.finished_seconds) - self.queue_seconds, 0.0)
+
+    @property
+    def decode_seconds(self) -> float:
+        first = self.first_token_seconds
+        return first and max(self.finished_seconds - first, 0.0)
+
     def leave(self, output_tokens: int) -> None:
         """Give up its place. One that the model never began on costs its tenant nothing."""
+        if self.outcome:
+            return
+        self.outcome = self.error.code if self.error else "cancelled" if self.unfinished else "ok"
+        if not self.is_probe:
+            tally.ended(self)
         self.place.leave((self.prompt_tokens + output_tokens) * self.begun)
 
 
@@ -102,6 +127,7 @@ class Generation:
         self.token_ids: list[int] = []
         self.id = 0
         """Of the sequence on the link."""
+        self.sent_at = 0.0
         self.paused = False
         """Set by its ledger. It outlasts a move to another."""
         self.held_bytes = 0
@@ -121,6 +147,8 @@ class Generation:
         self.pooled = b""
 
         self._started = False
+        self._first_token: tuple[float, int] | None = None
+        """When it came, and how many tokens there were with it."""
         self._due = 0
         self._outputs: deque[Output] = deque()
         self._notify = notify
@@ -134,8 +162,10 @@ class Generation:
             self._keep_readouts(chunk, output)
         if not token_ids:
             return
-        if not self.request.first_token_seconds:
-            self.request.first_token_seconds = self.request.seconds
+        if not self._first_token:
+            seconds = self.request.seconds
+            self._first_token = seconds, output.offset + 1
+            self.request.first_token_seconds = self.request.first_token_seconds or seconds
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
@@ -159,10 +189,13 @@ class Generation:
         if not self._outputs:
             self._outputs.append(Output(len(self.token_ids), [], ""))
         self._outputs[-1].finish = finish
+        self.request.finished_seconds = seconds = self.request.seconds
+        if (first := self._first_token) and (gaps := len(self.token_ids) - first[1]) > 0:
+            tally.between_tokens.observe((seconds - first[0]) / gaps, gaps)
         self._notify(self)
 
     def fail(self, error: ApiError) -> None:
-        self.error = error
+        self.error = self.request.error = error
         self._notify(self)
 
     def remind(self) -> None:
@@ -195,6 +228,8 @@ class Generation:
         request.preemptions += self.preemptions
         if not request.unfinished:
             request.leave(request.output_tokens)
+            if not request.is_probe:
+                tally.answered(request)
 
     def _pause_if_unread(self, tokens: int) -> None:
         request = self.request
@@ -205,6 +240,9 @@ class Generation:
             request.source.pause(self)
 
     def _start(self, chunk: TextChunk) -> None:
+        if not self.request.begun:
+            unsent = self.sent_at - self.request.accepted_at
+            self.request.queue_seconds = unsent + chunk.started.queue_seconds
         # After a recovery, the scheduler would count a cache that the prompt never used.
         self._started = self.request.begun = True
         self.cached_tokens = chunk.started.cached_tokens

@@ -10,6 +10,7 @@ from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.output import Finish
+from radixmesh.services.gateway.tally import tally
 
 _REFUSALS = {
     scheduler_pb2.END_REASON_DEADLINE: Reason.DEADLINE_EXCEEDED,
@@ -66,7 +67,7 @@ class Ledger:
         """Does nothing unless it is here, and paused."""
         if generation.paused and generation in self._open:
             generation.paused = False
-            self._send(generation)
+            self._send(generation, was_paused=True)
 
     def hand_over(self) -> list[Generation]:
         """Give up every sequence, oldest first, for ledgers of the same weights to `add`."""
@@ -109,18 +110,22 @@ class Ledger:
             self.cancel(generation)
             generation.fail(ApiError(Reason.UNAVAILABLE, message))
 
-    def _send(self, generation: Generation) -> None:
+    def _send(self, generation: Generation, was_paused: bool = False) -> None:
         if not self._frame or generation.paused:
             return
         sequence = generation.order.sequence
         if generation.id:
             _catch_up(generation)
             sequence.continued = True
+            if not was_paused:
+                generation.request.recoveries += 1
+                tally.moved += 1
+        generation.sent_at = time.monotonic()
         scored = sequence.sampling.HasField("top_logprobs")
         generation.id = sequence.id = 2 * next(_numbers) + scored
         self._sent[generation.id] = generation
         if generation.request.deadline is not None:
-            sequence.seconds_left = max(generation.request.deadline - time.monotonic(), 0)
+            sequence.seconds_left = max(generation.request.deadline - generation.sent_at, 0)
         size = generation.held_bytes + 4 * len(generation.token_ids)
         self._frame(size).submits.append(generation.order)
 

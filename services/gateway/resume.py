@@ -17,6 +17,7 @@ from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.generation import Generation, Request
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.request import check_ids
+from radixmesh.services.gateway.tally import tally
 
 _VERSION = 1
 _LAYOUT = struct.Struct("<BQd15sIII")
@@ -95,6 +96,7 @@ def restore(choices: Sequence[Generation], draft: Draft, resume: Resume) -> None
             generation.count_as_read()
     for generation in choices:
         generation.order.sequence.continued = True
+    tally.resumed += request.unfinished
 
 
 def _read(data: bytes) -> _Token:

@@ -53,6 +53,8 @@ class Stream:
         return generation, output
 
     async def whole(self) -> list[tuple[Generation, Output]]:
+        for choices in self._groups:
+            choices[0].request.streaming = False
         parts: list[list[Output]] = [[] for _ in self.choices]
         while self.unfinished:
             await self.mailbox.wait()

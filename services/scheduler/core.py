@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from radixmesh.links import SUSPECT_AFTER
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
@@ -16,7 +16,7 @@ from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES
 from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence
-from radixmesh.services.scheduler.shares import Shares
+from radixmesh.services.scheduler.shares import Shares, Tenant
 from radixmesh.services.scheduler.step import Step
 from radixmesh.services.scheduler.waiting import make_policy
 from radixmesh.settings import Settings
@@ -74,6 +74,7 @@ class Scheduler:
             return
         extras = Extras(order, self._model, self._capacity) if needs_extras(order) else None
         sequence = client.sequences[order.id] = Sequence(client, order, extras)
+        sequence.arrived_at = now
         self._live += 1
         self._shares.join(sequence, order.tenant, weight)
         if order.HasField("seconds_left"):
@@ -115,11 +116,18 @@ class Scheduler:
             waiting=waiting,
             waiting_tokens=self._shares.unfed_tokens(),
             free_pages=len(self._pool.free_pages),
+            evicted_pages=self._pool.evicted_pages,
             evictable_pages=self._pool.tree.evictable_pages,
             held_pages=self._pool.num_pages - self._pool.available(),
         )
         stats.MergeFrom(self.totals)
         return stats
+
+    def count_running(self, client: Client) -> int:
+        return sum(each.client is client and not each.ended for each in self._batch.holders())
+
+    def tenants(self) -> Mapping[str, Tenant]:
+        return self._shares.tenants
 
     def list_prefixes(self, report: pb.Prefixes) -> Iterator[None]:
         """Fill `report` in small pieces of work, between which anything else may be done."""
@@ -227,7 +235,7 @@ class Scheduler:
         if trials.current or trials.waiting:
             suspect = trials.due()
         size = (self._lessons.alone if suspect else self._lessons.together).at(now)
-        step = Step(self._next_step, min(size, self._capacity.max_feed_tokens))
+        step = Step(self._next_step, min(size, self._capacity.max_feed_tokens), now)
         if not suspect or suspect is trials.current:
             self._batch.fill(step, size, may_start=not suspect)
         elif self._batch.clear():

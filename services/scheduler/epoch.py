@@ -5,15 +5,17 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from radixmesh.links import Outbox, in_slices, until_first_ends
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
+from radixmesh.metrics import PATIENCE_SECONDS, Page, process
 from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.faults import Lessons
+from radixmesh.services.scheduler.reports import TICK_SECONDS, Reporter
 from radixmesh.services.scheduler.sequence import Client, ProtocolError
 from radixmesh.settings import Settings
 
@@ -33,6 +35,8 @@ class Epoch:
         self.fault: Fault | None = None
         self.plans: Outbox[Plans] = Outbox()
         self._core = Scheduler(settings, hello.model, hello.capacity, lessons)
+        self._reporter = Reporter(self._core, hello.capacity, None, time.monotonic())
+        self._pinged = asyncio.Event()
         self._clients: dict[Client, Outbox[Updates]] = {}
         self._wake = asyncio.Event()
         self._over = asyncio.Event()
@@ -47,6 +51,21 @@ class Epoch:
                 return
             if frame.results:
                 self._wake.set()
+            for sent_at in frame.pings:
+                process.links["worker"].round_trips.observe(time.monotonic() - sent_at)
+                self._pinged.set()
+
+    async def keep_statistics(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._reporter.tick(time.monotonic())
+
+    async def describe(self, page: Page) -> None:
+        self._reporter.describe(page)
+        self._pinged.clear()
+        self.plans.put(Plans(pings=[time.monotonic()]))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._pinged.wait(), PATIENCE_SECONDS)
 
     async def serve_client(self, frames: AsyncIterator[Orders], outbox: Outbox[Updates]) -> None:
         client = Client()
@@ -87,6 +106,10 @@ class Epoch:
             for command in frame.commands:
                 if command.kind == pb.COMMAND_KIND_PREFIXES:
                     listings.put_nowait(command.id)
+                elif command.kind == pb.COMMAND_KIND_REPORT:
+                    report = self._reporter.report(client, len(self._clients), arrived)
+                    reply = pb.Reply(id=command.id, report=report)
+                    self._clients[client].put(Updates(replies=[reply]))
                 else:
                     self._report()  # A gateway takes a reply to mean that no refusal is to come.
                     self._clients[client].put(Updates(replies=[core.execute(command)]))

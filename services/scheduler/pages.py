@@ -31,6 +31,7 @@ class PagePool:
         self.num_pages = capacity.num_pages
         self.tree = RadixTree(self.page_size, eviction)
         self.free_pages = array("i", range(self.num_pages))
+        self.evicted_pages = 0
         self.free_slots = list(reversed(range(capacity.num_slots)))
         self._reuse_prefixes = reuse_prefixes and not capacity.whole_prompts
         self._tables: dict[int, _Table] = {}
@@ -102,6 +103,7 @@ class PagePool:
 
     def _take(self, count: int) -> array[int]:
         if count > len(self.free_pages):
+            self.evicted_pages += count - len(self.free_pages)
             self.free_pages += self.tree.evict(count - len(self.free_pages))
         rest = len(self.free_pages) - count
         pages = self.free_pages[rest:]

@@ -44,6 +44,7 @@ class Sequence:
 
     __slots__ = (
         "advance_span",
+        "arrived_at",
         "cache_key",
         "cached_tokens",
         "client",
@@ -56,6 +57,7 @@ class Sequence:
         "preemptions",
         "priority",
         "prompt_length",
+        "queue_seconds",
         "room",
         "sampling",
         "slot",
@@ -84,6 +86,7 @@ class Sequence:
         self.sampling = order.sampling
         self.wants_logprobs = self.sampling.HasField("top_logprobs")
         self.cached_tokens = 0
+        self.arrived_at = self.queue_seconds = 0.0
         self.preemptions = 0
         self.started = False
         self.ended = False
@@ -99,4 +102,6 @@ class Sequence:
         """Tell the client, once, that it has run."""
         if not self.started:
             self.started = True
-            self.client.progress.started.add(id=self.id, cached_tokens=self.cached_tokens)
+            self.client.progress.started.add(
+                id=self.id, cached_tokens=self.cached_tokens, queue_seconds=self.queue_seconds
+            )

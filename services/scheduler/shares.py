@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
 from radixmesh.services.scheduler.sequence import Sequence
@@ -104,6 +104,10 @@ class Shares:
             tenant.feeding = None
         if self._counted:
             tenant.pages -= self._footprint(sequence)
+
+    @property
+    def tenants(self) -> Mapping[str, Tenant]:
+        return self._tenants
 
     def running(self) -> Iterator[Sequence]:
         for tenant in self._tenants.values():

@@ -13,8 +13,9 @@ _pack_span = Struct("<4i").pack
 
 
 class Step:
-    def __init__(self, number: int, budget: int) -> None:
+    def __init__(self, number: int, budget: int, planned_at: float) -> None:
         self.number = number
+        self.planned_at = planned_at
         # How many more tokens it may feed.
         self.budget = budget
         self.fed_tokens = 0

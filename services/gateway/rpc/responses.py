@@ -8,6 +8,7 @@ from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Request
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Logprob, Output
+from radixmesh.services.gateway.tally import tally
 from radixmesh.v1 import inference_pb2 as pb
 
 _FINISH_REASONS = {
@@ -78,6 +79,8 @@ def describe(model: ServedModel, can_chat: bool) -> pb.Model:
 
 
 def to_error(error: ApiError) -> pb.Error:
+    """Each error that a client gets passes here once."""
+    tally.refused(error)
     code = error.reason.grpc_status.value[0]
     message = pb.Error(code=code, reason=error.code, message=error.message, param=error.param or "")
     if error.retryable:
@@ -136,10 +139,17 @@ def _write_chunk(response: pb.GenerateResponse, generation: Generation, output: 
 
 
 def _write_end(response: pb.GenerateResponse, request: Request) -> None:
-    usage, timings = response.usage, response.timings
+    usage = response.usage
     usage.prompt = request.prompt_tokens
     usage.cached = request.cached_tokens
     usage.output = request.output_tokens
+    write_timings(response.timings, request)
+
+
+def write_timings(timings: pb.Timings, request: Request) -> None:
+    timings.queue_seconds = request.queue_seconds
+    timings.prefill_seconds = request.prefill_seconds
+    timings.decode_seconds = request.decode_seconds
     timings.first_token_seconds = request.first_token_seconds
     timings.total_seconds = request.seconds
     timings.preemptions = request.preemptions

@@ -1,0 +1,119 @@
+"""What an epoch tells operators: its line of statistics, its series, and each gateway's part."""
+
+import logging
+from collections import deque
+
+from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.metrics import Page, tenant_label
+from radixmesh.services.scheduler.core import Scheduler
+from radixmesh.services.scheduler.sequence import Client
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 1.0
+_RECENT_TICKS = 10
+_LINE_SECONDS = 10.0
+
+_COUNTERS = {
+    "steps": "Steps that the worker has run.",
+    "fed_tokens": "Known tokens that were computed: prompts, and what was computed again.",
+    "cached_tokens": "Prompt tokens that were found in the prefix cache.",
+    "generated_tokens": "Output tokens, with those that no client read.",
+    "preemptions": "Sequences that gave up their pages, to be computed again.",
+    "device_busy_seconds": "Time that the device spent on steps.",
+    "device_idle_seconds": "Time that the device waited between steps while there was work.",
+    "scheduler_seconds": "Time spent planning steps and applying their results.",
+}
+
+
+class Reporter:
+    """It only reads totals, so it costs a step nothing."""
+
+    def __init__(
+        self, core: Scheduler, capacity: Capacity, line_steps: int | None, now: float
+    ) -> None:
+        self._core = core
+        self._capacity = capacity
+        self._line_steps = line_steps
+        self._logged = now, core.stats()
+        self._recent = deque([self._logged], _RECENT_TICKS)
+        self._told_evictions = 0
+        self._tenants = {""}
+        """That were ever scraped, so that their gauges go to 0 and do not vanish."""
+
+    def tick(self, now: float) -> None:
+        stats = self._core.stats()
+        self._recent.append((now, stats))
+        then, before = self._logged
+        steps = stats.steps - before.steps
+        if steps >= self._line_steps if self._line_steps else now - then >= _LINE_SECONDS:
+            if steps:
+                log.info("statistics", extra={"fields": self._line(before, stats, now - then)})
+        elif steps:
+            return
+        self._logged = now, stats
+
+    def report(self, client: Client, links: int, now: float) -> pb.Report:
+        stats, size = self._core.stats(), self._capacity.page_size
+        running = self._core.count_running(client)
+        then, before = self._recent[max(len(self._recent) - 2, 0)]
+        oldest = self._recent[0][1]
+        told, self._told_evictions = self._told_evictions, stats.evicted_pages
+        return pb.Report(
+            running=running,
+            waiting=len(client.sequences) - running,
+            evicted_tokens=(stats.evicted_pages - told) * size,
+            links=links,
+            held_tokens=stats.held_pages * size,
+            tokens_per_second=(stats.generated_tokens - before.generated_tokens)
+            / max(now - then, TICK_SECONDS),
+            recent_cached_tokens=stats.cached_tokens - oldest.cached_tokens,
+            recent_fed_tokens=stats.fed_tokens - oldest.fed_tokens,
+        )
+
+    def describe(self, page: Page) -> None:
+        stats, size = self._core.stats(), self._capacity.page_size
+        for name, help in _COUNTERS.items():
+            page.counter(f"radixmesh_{name}_total", help, getattr(stats, name))
+        help = "Cached tokens that gave way to others."
+        page.counter("radixmesh_evicted_tokens_total", help, stats.evicted_pages * size)
+        for state in "running", "waiting":
+            help = "Sequences of all gateways."
+            page.gauge("radixmesh_sequences", help, getattr(stats, state), state=state)
+        page.gauge("radixmesh_slots", "Most sequences that can run.", self._capacity.num_slots)
+        pool = {"held": stats.held_pages, "cached": stats.evictable_pages, "free": stats.free_pages}
+        for state, pages in pool.items():
+            page.gauge("radixmesh_pool_tokens", "The KV pool.", pages * size, state=state)
+        self._describe_tenants(page)
+
+    def _describe_tenants(self, page: Page) -> None:
+        live = self._core.tenants()
+        self._tenants.update(live)
+        weights = sum(tenant.weight for tenant in live.values())
+        for name in sorted(self._tenants):
+            tenant, label = live.get(name), tenant_label(name)
+            running = len(tenant.running) if tenant else 0
+            counts = {"running": running, "waiting": tenant.live - running if tenant else 0}
+            for state, count in counts.items():
+                help = "A tenant's sequences."
+                page.gauge("radixmesh_tenant_sequences", help, count, tenant=label, state=state)
+            help = "The part of the replica that a tenant's weight is worth, among those with work."
+            share = tenant.weight / weights if tenant else 0
+            page.gauge("radixmesh_tenant_share", help, share, tenant=label)
+
+    def _line(self, before: pb.Stats, stats: pb.Stats, seconds: float) -> dict[str, float]:
+        gain = {name: getattr(stats, name) - getattr(before, name) for name in _COUNTERS}
+        fed, cached = gain["fed_tokens"], gain["cached_tokens"]
+        busy, idle = gain["device_busy_seconds"], gain["device_idle_seconds"]
+        return {
+            "running": stats.running,
+            "waiting": stats.waiting,
+            "output_per_second": round(gain["generated_tokens"] / seconds, 1),
+            "prompt_per_second": round(fed / seconds, 1),
+            "step_ms": round(1000 * busy / gain["steps"], 2),
+            "device_idle": round(idle / (busy + idle or 1), 3),
+            "token_usage": round(stats.held_pages / self._capacity.num_pages, 3),
+            "cache_hit_rate": round(cached / (cached + fed or 1), 3),
+            "preemptions": gain["preemptions"],
+        }
