@@ -67,8 +67,8 @@ BATCH_REQUESTS = OPEN_SEQUENCES // 2
 UNREAD_BYTES = 256 << 10
 UNREAD_TOKENS = 128
 """A choice is paused once its unread output passes both of these."""
-BREAKS_WITHOUT_PROGRESS = 5
-"""A prompt whose call to the tokenizer breaks this often may be the cause."""
+STALLED_SECONDS = 600.0
+"""How long one write of a stream may wait for its client."""
 
 # Chunks a second, over all requests. Each rate costs about a quarter of the gateway's core.
 GRPC_STREAM_CHUNKS = 2_000

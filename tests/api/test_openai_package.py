@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.api.test_http import COLOUR, WEEK
-from tests.gateway.echo_scheduler import UNEVEN_SEEDS, state_at
+from tests.gateway.echo_scheduler import CRASHING_SEED, REFUSED_SEED, UNEVEN_SEEDS, state_at
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -14,6 +14,16 @@ def client(echo):
     with openai.OpenAI(base_url=f"{echo.url}/v1", api_key="none", max_retries=0) as client:
         client._strict_response_validation = True
         yield client
+
+
+def test_it_repeats_only_what_may_succeed_later(client):
+    def repeats(error, **options):
+        with pytest.raises(error) as caught:
+            client.completions.create(model="echo", prompt="a", **options)
+        return client._should_retry(caught.value.response)
+
+    assert repeats(openai.RateLimitError, seed=REFUSED_SEED)
+    assert not repeats(openai.InternalServerError, seed=CRASHING_SEED)
 
 
 def test_it_lists_models_and_completes(client):

@@ -23,6 +23,9 @@ END_TOKEN = 2
 CACHED_TOKENS = 1
 REFUSED_SEED = 429
 """A sequence with this seed finds the queue full."""
+CRASHING_SEED = 500
+"""A sequence with this seed is found to crash the worker."""
+_ENDS = {REFUSED_SEED: pb.END_REASON_OVERLOADED, CRASHING_SEED: pb.END_REASON_CRASHED}
 UNEVEN_SEEDS = range(1000, 2000)
 """A sequence with one of these gets a random number of tokens in each step."""
 HIDDEN_SIZE = 2
@@ -116,8 +119,8 @@ class Link:
     async def read(self, frames):
         async for orders in frames:
             for sequence in orders.submits:
-                if sequence.sampling.seed == REFUSED_SEED:
-                    refusal = pb.Ended(id=sequence.id, reason=pb.END_REASON_OVERLOADED)
+                if reason := _ENDS.get(sequence.sampling.seed):
+                    refusal = pb.Ended(id=sequence.id, reason=reason)
                     self.outbox.put(pb.Updates(progress=[pb.Progress(ended=[refusal])]))
                 else:
                     self._echoes[sequence.id] = Echo(sequence)

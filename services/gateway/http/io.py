@@ -8,14 +8,14 @@ import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from radixmesh import startup
-from radixmesh.services.gateway import access, bulk, limits
+from radixmesh.services.gateway import access, bulk, limits, stalls
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.keys import Keys
@@ -118,23 +118,31 @@ async def send_events(
     with suppress(ConnectionError):
         await response.prepare(request)
         _reset_on_close(request, True)
-        try:
-            while stream.unfinished:
-                if events and (not mailbox or len(events) > _WRITE_BYTES):
-                    await response.write(events)
-                    events = b""
-                await mailbox.wait()
-                generation, output = stream.take()
-                if output.logprobs or generation.has_readouts:
-                    events += await _render_aside(render, generation, output)
-                else:
-                    events += render(generation, output)
-        except ApiError as error:
-            await response.write_eof(events + failure(error))
-        else:
-            await response.write_eof(events + ending())
+        async with stalls.limited(partial(_cut, request)) as timed:
+            try:
+                while stream.unfinished:
+                    if events and (not mailbox or len(events) > _WRITE_BYTES):
+                        await timed(response.write(events))
+                        events = b""
+                    await mailbox.wait()
+                    generation, output = stream.take()
+                    if output.logprobs or generation.has_readouts:
+                        events += await _render_aside(render, generation, output)
+                    else:
+                        events += render(generation, output)
+            except ApiError as error:
+                await timed(response.write_eof(events + failure(error)))
+            else:
+                await timed(response.write_eof(events + ending()))
         _reset_on_close(request, False)
     return response
+
+
+def _cut(request: web.BaseRequest) -> NoReturn:
+    """An error event would only wait behind all that the client has not read."""
+    if request.transport:
+        request.transport.abort()
+    raise ConnectionResetError
 
 
 def _reset_on_close(request: web.BaseRequest, reset: bool) -> None:
@@ -179,6 +187,8 @@ def dispatcher(routes: Routes, keys: Keys) -> Handler:
             response = json_response(_error_body(error), error.reason.http_status)
             if error.retryable:
                 response.headers["Retry-After"] = str(error.retry_seconds)
+            else:  # OpenAI's clients would repeat a 409 or a 500, and so perhaps a worker's crash.
+                response.headers["X-Should-Retry"] = "false"
             if error.reason is Reason.INVALID_API_KEY:
                 response.headers["WWW-Authenticate"] = "Bearer"
             if error.reason is Reason.METHOD_NOT_ALLOWED:

@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
-from radixmesh.services.gateway import access, bulk, limits, pooling
+from radixmesh.services.gateway import access, bulk, limits, pooling, stalls
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
@@ -93,24 +93,31 @@ class Inference:
                     await self._gateway.admitted(choices)
                     await self._gateway.queued(choices)
                 with suppress(*links.BROKEN):
-                    while choices[0].request.unfinished:
-                        await mailbox.wait()
-                        responses.write_news(response := pb.GenerateResponse(), mailbox.pop())
-                        await context.write(response)
+                    async with stalls.limited() as timed:
+                        while choices[0].request.unfinished:
+                            await mailbox.wait()
+                            responses.write_news(response := pb.GenerateResponse(), mailbox.pop())
+                            await timed(context.write(response))
             finally:
                 self._gateway.cancel(choices)
         except ApiError as error:
             await status.abort(context, error)
 
     async def GenerateBatch(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        batch = Batch(self._gateway, context.write, context.time_remaining)
         try:
             with suppress(*links.BROKEN):
-                await links.until_first_ends(batch.read(messages), batch.write())
+                async with stalls.limited() as timed:
+                    batch = Batch(
+                        self._gateway,
+                        lambda each: timed(context.write(each)),
+                        context.time_remaining,
+                    )
+                    try:
+                        await links.until_first_ends(batch.read(messages), batch.write())
+                    finally:
+                        batch.cancel_all()  # first, as a status waits for a client that reads
         except ApiError as error:
             await status.abort(context, error)
-        finally:
-            batch.cancel_all()
 
     async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         draft = requests.to_draft(request, limits.SHARED_CHUNKS, context.time_remaining())
