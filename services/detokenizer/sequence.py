@@ -11,6 +11,7 @@ from radixmesh.mesh.v1.scheduler_pb2 import (
     Ended,
     Started,
 )
+from radixmesh.services.detokenizer.markup import Parsed
 from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.detokenizer.readouts import Readouts, Scorer
 from radixmesh.services.detokenizer.text import Stops, TextStream
@@ -46,8 +47,13 @@ class Sequence:
         if self.has_stops:
             strings, patterns = options.stop_strings[:], options.stop_patterns[:]
             stops = Stops(strings, patterns, self._include_stop, sequence.min_tokens)
-        shown = pieces.all if options.keep_special_tokens else pieces.visible
-        self._stream = TextStream(shown, stops)
+        self._parsed = Parsed(submit, pieces, stops) if options.HasField("markup") else None
+        if self._parsed:
+            self._stream = self._parsed.stream
+            self.has_stops |= options.markup.single_call
+        else:
+            shown = pieces.all if options.keep_special_tokens else pieces.visible
+            self._stream = TextStream(shown, stops)
         self._read_count = 0
         self._text = ""
         self._scored: list[ScoredToken] = []
@@ -56,6 +62,9 @@ class Sequence:
     def replay(self, submit: TextSequence) -> Iterator[None]:
         """Take the tokens whose text was sent before. With stop patterns, that can take long."""
         token_ids, texts = unpack(submit.sequence.output).tolist(), []
+        if self._parsed:
+            yield from map(self._parsed.feed, token_ids)
+            return self._parsed.end_replay(submit.options.tell_replayed_text)
         size = 1 if self.has_stops else _REPLAYED_AT_ONCE
         for begin in range(0, len(token_ids), size):
             texts.append(self._stream.feed(token_ids[begin : begin + size]))
@@ -69,7 +78,7 @@ class Sequence:
         shown = len(new)
         if self.ended and self.ended.reason == END_REASON_STOP_TOKEN and not self._include_stop:
             shown -= 1
-        if self.has_stops or self.logprobs:
+        if self.has_stops or self.logprobs or self._parsed:
             self._read_singly(new, shown)
         else:
             self._text += self._stream.feed(new[:shown])
@@ -77,7 +86,7 @@ class Sequence:
 
     def write_chunk(self, updates: TextUpdates) -> None:
         self.read()
-        if self.ended:
+        if self.ended and not self._parsed:
             self._text += self._stream.finish()
         chunk = updates.chunks.add(
             id=self.id, token_ids=self.token_ids, text="" if self._skip_text else self._text
@@ -92,18 +101,23 @@ class Sequence:
         if self.ended:
             chunk.ended.CopyFrom(self.ended)
             chunk.stop_string = self._stream.matched or ""
+        if self._parsed:
+            self._parsed.write(chunk, self._skip_text)
         if self.readouts:
             self.readouts.write(chunk)
         self.token_ids, self._text, self._read_count = [], "", 0
 
     def _read_singly(self, new: list[int], shown: int) -> None:
+        parsed = self._parsed
         for index, token_id in enumerate(new):
             if self._scorer:
                 offset = self._stream.length
                 self._scored.append(self._scorer.score(token_id, self.logprobs[index], offset))
-            if index < shown:
+            if index < shown and parsed:
+                parsed.feed(token_id)
+            elif index < shown:
                 self._text += self._stream.feed((token_id,))
-            if self._stream.matched is not None:
+            if self._stream.matched is not None or (parsed and parsed.done):
                 del self.token_ids[self._read_count + index + 1 :]
                 preemptions = self.ended.preemptions if self.ended else 0
                 self.ended = Ended(

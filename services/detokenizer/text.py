@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from typing import Protocol
 
 from radixmesh.patterns import Match, Matcher, compile_patterns
 
@@ -61,12 +62,16 @@ class Stops:
         return min(found, default=None)
 
 
+class PieceTable(Protocol):
+    def __getitem__(self, token_id: int, /) -> bytes: ...
+
+
 class TextStream:
     """Holds back an incomplete character."""
 
     __slots__ = ("_bytes", "_pieces", "_stops", "length")
 
-    def __init__(self, pieces: Sequence[bytes], stops: Stops | None = None) -> None:
+    def __init__(self, pieces: PieceTable, stops: Stops | None = None) -> None:
         self._pieces = pieces
         self._stops = stops
         self._bytes = b""
