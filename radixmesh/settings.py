@@ -88,6 +88,15 @@ ADDRESS = Rule(
     lambda text: all(map(_is_address, text.split(","))),
 )
 _TCP = Rule("HOST:PORT", lambda text: _is_address(text) and not text.startswith("unix:"))
+NUMBERS = Rule(
+    "whole numbers from 0",
+    lambda text: re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", text) is not None,
+)
+"""A flag with this rule takes several values, and keeps them with commas between."""
+_OTLP = Rule(
+    "HOST:PORT, or a URL that begins with http:// or https://",
+    lambda text: _TCP.holds(text) or re.fullmatch(r"https?://[^\s/@]+(/\S*)?", text) is not None,
+)
 NAME = Rule(
     "up to 64 letters, digits, dots, dashes and underscores",
     lambda text: re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) is not None,
@@ -277,6 +286,27 @@ class Settings:
     )
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "least severe messages to log", *SERVICES
+    )
+    log_format: Literal["text", "json"] = _flag("text", "json is an object a line", *SERVICES)
+    log_requests: bool = _flag(False, "log a line for every request, traced or not", "gateway")
+    enable_trace: bool = _flag(False, "send OpenTelemetry traces", *SERVICES)
+    otlp_traces_endpoint: str | None = _flag(
+        None,
+        "the collector (default: the OTEL_ variables', or localhost:4317)",
+        *SERVICES,
+        rule=_OTLP,
+    )
+    profile_dir: str | None = _flag(
+        None, "where profiles go (default: ~/.local/state/radixmesh/profiles)", "worker"
+    )
+    debug_tensor_dump_output_folder: str | None = _flag(
+        None, "write each step's intermediate values here, and use no CUDA graph", "worker"
+    )
+    debug_tensor_dump_layers: str | None = _flag(
+        None, "the layers to dump, as in 0 5 (default: all)", "worker", rule=NUMBERS
+    )
+    debug_tensor_dump_input_file: str | None = _flag(
+        None, "dump the token ids in this .npy file, and exit", "worker"
     )
 
 

@@ -5,7 +5,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
@@ -15,6 +15,9 @@ settled = threading.Event()
 
 leaving = asyncio.Event()
 """Set once a gateway has been asked to finish its requests and stop."""
+
+excuse_silence: Callable[[], None] = lambda: None  # noqa: E731
+"""Tells a supervisor, if there is one, that the loop is about to block for a profile."""
 
 
 @contextmanager

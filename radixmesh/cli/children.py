@@ -15,6 +15,7 @@ import psutil
 from radixmesh import members
 from radixmesh.cli import flags, lifeline, security
 from radixmesh.cli.layout import Place
+from radixmesh.links import PROFILE_SECONDS
 
 _BUSY_PATIENCE = 2
 """A silent process that uses the processor gets this many times as long."""
@@ -109,7 +110,9 @@ class Child:
         if lifeline.BEAT in data:
             self.has_started, self._silent_seconds = True, 0
             self._become("ready")
-        self._cause += data.replace(lifeline.BEAT, b"")
+        if data.endswith(lifeline.EXCUSE):
+            self._silent_seconds = -PROFILE_SECONDS
+        self._cause += data.translate(None, lifeline.BEAT + lifeline.EXCUSE)
 
     def _become(self, state: str) -> None:
         if self.member.state != state:

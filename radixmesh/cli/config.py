@@ -76,6 +76,11 @@ class FileParser(argparse.ArgumentParser):
             return []
         if kind == "*":  # unknown or refused, whatever its value
             return [flag]
+        if kind == "+" and isinstance(node, yaml.SequenceNode):
+            return [
+                flag,
+                *(each.value if isinstance(each.value, str) else "" for each in node.value),
+            ]
         if text is None:
             self.error(f"{flag} takes one value, not a list or a mapping")
         if kind == 0 and text.lower() not in _ON:

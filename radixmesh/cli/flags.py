@@ -15,6 +15,7 @@ from radixmesh.settings import (
     API_KEY,
     CA_VARIABLE,
     NAME,
+    NUMBERS,
     SECRETS,
     Flag,
     Rule,
@@ -32,6 +33,11 @@ _DEFAULT_RULES: dict[type, Rule] = {
     int: Rule("a whole number from 1 to 2147483647", lambda value: 0 < value < 1 << 31),
     float: Rule("a number above 0", lambda value: 0 < value < float("inf")),
     str: Rule("printable text", _is_text),
+}
+_NEEDS = {
+    "otlp_traces_endpoint": "enable_trace",
+    "debug_tensor_dump_layers": "debug_tensor_dump_output_folder",
+    "debug_tensor_dump_input_file": "debug_tensor_dump_output_folder",
 }
 
 
@@ -129,6 +135,8 @@ def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any]
                 "type": checked(kind, flag.rule),
                 "metavar": "TEXT" if kind is str else "N",
             }
+        if flag.rule is NUMBERS:
+            options |= {"nargs": "+", "action": _Join, "metavar": "N"}
         shown = "" if field.default in (None, "") or field.type is bool else field.default
         help = flag.help if shown == "" else f"{flag.help} (default: {shown})"
         parser.add_argument(
@@ -139,6 +147,11 @@ def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any]
             **options,
         )
     sglang.add_foreign_flags(parser)
+
+
+class _Join(argparse.Action):
+    def __call__(self, _: Any, found: argparse.Namespace, values: Any, flag: Any = None) -> None:
+        setattr(found, self.dest, ",".join(values))
 
 
 def _choice(text: str) -> str:
@@ -177,6 +190,9 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
     if settings.redis_url and settings.store_path:
         raise CommandError("--redis-url and --store-path each name a store: give only one")
+    for name, needed in _NEEDS.items():
+        if values.get(name) and not values[needed]:
+            raise CommandError(f"{spell(name)} needs {spell(needed)}")
     security.check(settings, service)
     return settings
 

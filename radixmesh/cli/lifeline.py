@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from radixmesh import startup
 
-BEAT = b"\0"
+BEAT, EXCUSE = b"\0", b"\1"
 
 _PR_SET_PDEATHSIG = 1
 _START_POLL_SECONDS = 0.05
@@ -25,6 +25,7 @@ class Lifeline:
     def __init__(self, socket_folder: str) -> None:
         self._socket = socket.socket(fileno=0)
         self._socket_folder = socket_folder
+        startup.excuse_silence = lambda: self._send(EXCUSE)
         if sys.platform == "linux":
             # Even a stopped process must wake to see its supervisor's death.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT.value)

@@ -1,6 +1,7 @@
 """Parse the command line and hand over. Commands import what they need only once chosen."""
 
 import argparse
+import dataclasses
 import difflib
 import os
 import re
@@ -10,7 +11,7 @@ from typing import NoReturn
 from radixmesh import __version__
 from radixmesh.cli import bench, flags, security
 from radixmesh.errors import CommandError
-from radixmesh.settings import SERVICES, Rule
+from radixmesh.settings import SERVICES, Rule, Service, Settings
 
 _TEMPERATURE = Rule("a number from 0 to 2", lambda value: 0 <= value <= 2)
 
@@ -86,13 +87,20 @@ def build_parser() -> Parser:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    settings = flags.read_settings(arguments, None)
+    if settings.debug_tensor_dump_input_file:  # Nothing is served, so a worker will do.
+        _run_alone("worker", dataclasses.replace(settings, redis_url=None), None)
     from radixmesh.cli.supervisor import serve
 
-    serve(flags.read_settings(arguments, None))
+    serve(settings)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     service = arguments.service
+    _run_alone(service, flags.read_settings(arguments, service), arguments.supervised)
+
+
+def _run_alone(service: Service, settings: Settings, socket_folder: str | None) -> None:
     # The libraries read these as they are imported.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -103,7 +111,7 @@ def _run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from radixmesh.cli.service import run
 
-    run(service, flags.read_settings(arguments, service), arguments.supervised)
+    run(service, settings, socket_folder)
 
 
 def _status(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import uvloop
 
-from radixmesh import startup
+from radixmesh import startup, tracing
 from radixmesh.cli import logs, placement
 from radixmesh.cli.lifeline import Lifeline
 from radixmesh.cli.probes import Probes
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def run(service: Service, settings: Settings, socket_folder: str | None) -> NoReturn:
     """Run until SIGINT or SIGTERM. Only a supervisor passes its `socket_folder`."""
-    logs.configure(service, settings.log_level)
+    logs.configure(service, settings)
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: _exit(0))
     lifeline = Lifeline(socket_folder) if socket_folder else None
@@ -42,6 +42,7 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
             settings = placement.with_addresses(service, settings)
         probes = Probes(service, settings, socket_folder)
         with phase("imports"):
+            tracing.start(service, settings)
             module = importlib.import_module(f"radixmesh.services.{service}.main")
         uvloop.run(_until_signal(service, module.serve, settings, lifeline, probes))
     except StartupError as error:
@@ -51,6 +52,7 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
         _exit(1)
     except Exception:
         log.exception("crashed")
+        tracing.finish()
         _exit(1)
 
 
@@ -87,6 +89,7 @@ async def _until_signal(
     else:
         beats = [lifeline.beat(tick_seconds(settings))] if lifeline else []
         await until_first_ends(serve(settings), stopped(), *beats)
+    tracing.finish()
     _exit(0)  # Closing the loop would log each call that gRPC has yet to end.
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP."""
     began = time.monotonic()
-    logs.configure("serve", settings.log_level)
+    logs.configure("serve", settings)
     # There is nothing to clean up yet, and an exception would wait for the download's threads.
     for number in _stop_signals():
         signal.signal(number, lambda *_: os._exit(0))

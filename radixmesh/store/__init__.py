@@ -9,13 +9,24 @@ from radixmesh.settings import Settings
 from radixmesh.store.base import ABSENT, ConflictError, Entry, Store, StoreError
 from radixmesh.store.sqlite import SqliteStore
 
-__all__ = ["ABSENT", "ConflictError", "Entry", "SqliteStore", "Store", "StoreError", "open_store"]
+__all__ = [
+    "ABSENT",
+    "ConflictError",
+    "Entry",
+    "SqliteStore",
+    "Store",
+    "StoreError",
+    "open_store",
+    "state_folder",
+]
 
 
 def open_store(settings: Settings) -> Store:
     """Nothing is dialled or created before the first call."""
     if not settings.redis_url:
-        return SqliteStore(Path(settings.store_path or _default_path()).expanduser())
+        return SqliteStore(
+            Path(settings.store_path or state_folder() / "store.sqlite").expanduser()
+        )
     try:
         from radixmesh.store.redis import RedisStore
     except ImportError as error:
@@ -27,5 +38,5 @@ def open_store(settings: Settings) -> Store:
     return RedisStore(url._replace(netloc=f"{user}@{url.netloc.rpartition('@')[2]}").geturl())
 
 
-def _default_path() -> str:
-    return f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/radixmesh/store.sqlite"
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "radixmesh")

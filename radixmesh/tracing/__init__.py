@@ -5,10 +5,12 @@ sends one only with a request that it has sampled, so the other services decide 
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from random import randbytes
 from time import time_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from radixmesh.settings import Service, Settings
 
@@ -102,6 +104,23 @@ def metadata() -> tuple[tuple[str, str], ...] | None:
     if exporter and (span := current.get()) and span.sampled:
         return (("traceparent", f"00-{span.trace_id}-{span.id.hex()}-01"),)
     return None
+
+
+@contextmanager
+def serving(name: str, call: Any) -> Iterator[None]:
+    """A span around the answer to a gRPC call, if another service has traced that."""
+    parent = exporter and parse(dict(call.invocation_metadata()).get("traceparent", ""))[0]
+    if not parent:
+        yield
+        return
+    span = Span(name, parent)
+    span.is_call = True
+    try:
+        yield
+    except BaseException as error:
+        span.end(type(error).__name__)
+        raise
+    span.end()
 
 
 def start(service: Service, settings: Settings) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 import grpc
 
-from radixmesh import links
+from radixmesh import links, tracing
 from radixmesh.mesh.v1.common_pb2 import Hello, ModelInfo
 from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
@@ -20,6 +20,7 @@ from radixmesh.mesh.v1.scheduler_pb2_grpc import SchedulerStub
 from radixmesh.metrics import process
 from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter, SequenceError
 from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
+from radixmesh.services.detokenizer.traces import Traces
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
 
@@ -38,10 +39,13 @@ class Relay:
         self.to_gateway = to_gateway
         self.to_scheduler = links.Outbox[Orders]()
         self._holding = asyncio.Event()
+        self.traces = Traces() if tracing.exporter else None
 
     async def pass_orders(self, frames: AsyncIterator[TextOrders]) -> None:
         async for orders in frames:
             await links.in_slices(self._filter.forward_in_pieces(orders, onward := Orders()))
+            if self.traces:
+                self.traces.ordered(onward)
             self.to_scheduler.put(onward)
 
     async def pass_updates(self, frames: AsyncIterator[Updates]) -> None:
@@ -57,6 +61,8 @@ class Relay:
         out, stopped = self._filter.translate(updates, time.monotonic())
         for frame in self._filter.frames(out):
             self.to_gateway.put(frame)
+        if self.traces:
+            self.traces.translated(updates, stopped)
         if stopped:
             self.to_scheduler.put(Orders(cancels=stopped))
         if self._filter.holds_tokens:
@@ -133,12 +139,16 @@ class Detokenizer(DetokenizerServicer):
         if (hello := await inbox.greeting()) is not None:
             relay = Relay(self._pieces, hello.model, outbox)
             outbox.put(TextUpdates(hello=hello))
-            await links.until_first_ends(
-                relay.pass_orders(frames),
-                relay.pass_updates(inbox),
-                relay.release_held(),
-                relay.to_scheduler.pump(write),
-            )
+            try:
+                await links.until_first_ends(
+                    relay.pass_orders(frames),
+                    relay.pass_updates(inbox),
+                    relay.release_held(),
+                    relay.to_scheduler.pump(write),
+                )
+            finally:
+                if relay.traces:
+                    relay.traces.close()
 
 
 async def serve(settings: Settings) -> None:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from radixmesh import startup
+from radixmesh import startup, tracing
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_STATS
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
-from radixmesh.services.gateway import limits, resume
+from radixmesh.services.gateway import limits, resume, traces
 from radixmesh.services.gateway.admission import Admission
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
@@ -92,9 +92,13 @@ class Gateway:
         place = self._admission.enter(draft.tenant, draft.n or 1, first_place)
         request = Request(draft.request_id or new_id(), draft, model, first_place, place, self)
         request.seed = order.sequence.sampling.seed
+        if call := traces.call.get():
+            request.trace = call.follow(request, draft, order)
         try:
             return self._begin(request, order, draft, mailbox)
-        except BaseException:
+        except BaseException as error:
+            if request.trace and isinstance(error, ApiError):
+                request.trace.close(request, error.code, 0)
             place.leave(0)
             raise
 
@@ -190,6 +194,8 @@ class Gateway:
 
     async def _encode(self, choices: Choices, encode: _Encode, draft: Draft) -> None:
         request, order = choices[0].request, choices[0].order
+        if request.trace:
+            tracing.current.set(request.trace.span)  # in this task alone
         try:
             try:
                 encoded = await encode()

@@ -15,6 +15,7 @@ from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Finish, Logprob, Output
 from radixmesh.services.gateway.tally import tally
+from radixmesh.services.gateway.traces import Trace
 
 MESSAGE_BYTES = 1 << 20
 """What a message is filled to, by estimate: well below the 4 MiB that gRPC clients accept."""
@@ -77,6 +78,7 @@ class Request:
         self.error: ApiError | None = None
         self.outcome = ""
         """Once it has left: `ok`, `cancelled`, or an error's code."""
+        self.trace: Trace | None = None
         self.begun = False
         self.announced = False
         """Whether its protocol has sent anything."""
@@ -106,6 +108,8 @@ class Request:
         self.outcome = self.error.code if self.error else "cancelled" if self.unfinished else "ok"
         if not self.is_probe:
             tally.ended(self)
+        if self.trace:
+            self.trace.close(self, self.outcome, output_tokens)
         self.place.leave((self.prompt_tokens + output_tokens) * self.begun)
 
 

@@ -61,6 +61,8 @@ class Ledger:
         """Free its slot and take no more output, until `resume`. Does nothing if it has ended."""
         if generation in self._open:
             generation.paused = True
+            if trace := generation.request.trace:
+                trace.paused(generation)
             self._recall(generation)
 
     def resume(self, generation: Generation) -> None:
@@ -86,6 +88,7 @@ class Ledger:
             del self._sent[chunk.id]
             _catch_up(generation)
             generation.order.sequence.interruptions += 1
+            _lose(generation)
         else:
             generation.add(chunk)
             del self._sent[chunk.id]
@@ -103,7 +106,8 @@ class Ledger:
 
     def disconnect(self) -> None:
         self._frame = None
-        self._sent.clear()
+        while self._sent:
+            _lose(self._sent.popitem()[1])
 
     def fail_all(self, message: str) -> None:
         for generation in list(self._open):
@@ -126,12 +130,19 @@ class Ledger:
         self._sent[generation.id] = generation
         if generation.request.deadline is not None:
             sequence.seconds_left = max(generation.request.deadline - generation.sent_at, 0)
+        if trace := generation.request.trace:
+            trace.sent(generation)
         size = generation.held_bytes + 4 * len(generation.token_ids)
         self._frame(size).submits.append(generation.order)
 
     def _recall(self, generation: Generation) -> None:
         if self._sent.pop(generation.id, None) and self._frame:
             self._frame(0).cancels.append(generation.id)
+
+
+def _lose(generation: Generation) -> None:
+    if trace := generation.request.trace:
+        trace.lost(generation)
 
 
 def _catch_up(generation: Generation) -> None:
@@ -145,6 +156,8 @@ def _catch_up(generation: Generation) -> None:
 def _end(generation: Generation, chunk: TextChunk) -> None:
     ended = chunk.ended
     generation.preemptions = ended.preemptions
+    if trace := generation.request.trace:
+        trace.ended(generation, ended)
     match ended.reason:
         case scheduler_pb2.END_REASON_LENGTH:
             generation.finish(Finish("length"))

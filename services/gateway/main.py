@@ -9,10 +9,11 @@ from functools import partial
 
 from aiohttp import web
 
-from radixmesh import links
+from radixmesh import links, tracing
 from radixmesh.errors import StartupError
 from radixmesh.metrics import process
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.calls import Calls
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.gateway import Gateway
@@ -21,6 +22,7 @@ from radixmesh.services.gateway.http import (
     generate,
     io,
     pooling,
+    profiles,
     responses,
     sessions,
     tokens,
@@ -59,10 +61,11 @@ async def serve(settings: Settings) -> None:
             certificate = Certificate(settings)
             stack.callback(asyncio.create_task(certificate.watch()).cancel)
             https, grpcs = certificate.for_http, certificate.for_grpc
-        http = await enter(_listen_http(gateway, directory, keys, settings, https))
+        calls = Calls(settings.log_requests) if tracing.exporter or settings.log_requests else None
+        http = await enter(_listen_http(gateway, directory, keys, settings, https, calls))
         address = host_and_port(settings.host, settings.grpc_port)
         services = partial(register, gateway, directory)
-        checks = [KeyCheck(keys)] if keys.required else []
+        checks = [each for each in (keys.required and KeyCheck(keys), calls) if each]
         rpc = await enter(
             links.open_port(address, services, limits.GRPC_MESSAGE_BYTES, checks, grpcs)
         )
@@ -86,6 +89,7 @@ async def _listen_http(
     keys: Keys,
     settings: Settings,
     tls: ssl.SSLContext | None,
+    calls: Calls | None,
 ) -> AsyncIterator[web.Server]:
     routes = {
         **StatusApi(gateway, directory, settings).routes(),
@@ -94,10 +98,11 @@ async def _listen_http(
         **generate.routes(gateway, settings.incremental_streaming_output),
         **pooling.routes(gateway),
         **tokens.routes(gateway),
+        **profiles.routes(gateway.fleet),
         **sessions.routes(gateway.records),
     }
     server = web.Server(
-        io.dispatcher(routes, keys),
+        io.dispatcher(calls.around(routes) if calls else routes, keys),
         handler_cancellation=True,
         access_log=None,
         logger=io.server_log(),

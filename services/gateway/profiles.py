@@ -28,7 +28,7 @@ async def start(fleet: Fleet, request: StartProfileRequest) -> list[str]:
         output_dir=request.output_dir,
         prefix=request.profile_prefix,
         start_step=request.start_step,
-        num_steps=request.num_steps or PROFILE_STEPS,
+        num_steps=request.num_steps,
         activities=activities,
         with_stack=request.with_stack,
         record_shapes=request.record_shapes,

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from radixmesh import links
+from radixmesh import links, tracing
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerStub
@@ -42,7 +42,7 @@ class _Tokenizer:
         async with asyncio.timeout(None) as alarm:
             self.calls.add(alarm)
             try:
-                return await getattr(self._stub, method)(request)
+                return await getattr(self._stub, method)(request, metadata=tracing.metadata())
             finally:
                 self.calls.discard(alarm)
 

@@ -129,6 +129,10 @@ class Scheduler:
     def tenants(self) -> Mapping[str, Tenant]:
         return self._shares.tenants
 
+    def holders(self) -> list[Sequence]:
+        """The sequences that have a slot."""
+        return self._batch.holders()
+
     def list_prefixes(self, report: pb.Prefixes) -> Iterator[None]:
         """Fill `report` in small pieces of work, between which anything else may be done."""
         pool_tokens = self._capacity.num_pages * self._capacity.page_size

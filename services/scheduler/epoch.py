@@ -7,16 +7,19 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 
-from radixmesh.links import Outbox, in_slices, until_first_ends
+from radixmesh import tracing
+from radixmesh.links import Inbox, Outbox, in_slices, until_first_ends
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
 from radixmesh.metrics import PATIENCE_SECONDS, Page, process
 from radixmesh.services.scheduler.core import Scheduler
+from radixmesh.services.scheduler.errands import FOR_WORKER, Errands
 from radixmesh.services.scheduler.faults import Lessons
 from radixmesh.services.scheduler.reports import TICK_SECONDS, Reporter
 from radixmesh.services.scheduler.sequence import Client, ProtocolError
+from radixmesh.services.scheduler.traces import Traces
 from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -36,12 +39,14 @@ class Epoch:
         self.plans: Outbox[Plans] = Outbox()
         self._core = Scheduler(settings, hello.model, hello.capacity, lessons)
         self._reporter = Reporter(self._core, hello.capacity, None, time.monotonic())
+        self._traces = Traces(self._core.holders, self.plans) if tracing.exporter else None
+        self._errands = Errands(self.plans)
         self._pinged = asyncio.Event()
         self._clients: dict[Client, Outbox[Updates]] = {}
         self._wake = asyncio.Event()
         self._over = asyncio.Event()
 
-    async def follow_worker(self, frames: AsyncIterator[Results]) -> None:
+    async def follow_worker(self, frames: Inbox[Results]) -> None:
         async for frame in frames:
             with self._working():
                 for result in frame.results:
@@ -51,6 +56,10 @@ class Epoch:
                 return
             if frame.results:
                 self._wake.set()
+            for seconds in frame.silences:
+                frames.excused_seconds = seconds
+            for reply in frame.replies:
+                self._errands.answer(reply)
             for sent_at in frame.pings:
                 process.links["worker"].round_trips.observe(time.monotonic() - sent_at)
                 self._pinged.set()
@@ -79,6 +88,8 @@ class Epoch:
             )
         finally:
             del self._clients[client]
+            if self._traces:
+                self._traces.lost(client)
             if not self._over.is_set():
                 self._core.disconnect(client)
                 self._wake.set()
@@ -103,9 +114,13 @@ class Epoch:
                         self._submit(client, order, arrived)
             for sequence_id in frame.cancels:
                 core.cancel(client, sequence_id)
+                if self._traces:
+                    self._traces.dropped(client, sequence_id)
             for command in frame.commands:
                 if command.kind == pb.COMMAND_KIND_PREFIXES:
                     listings.put_nowait(command.id)
+                elif command.kind in FOR_WORKER:
+                    self._errands.send(command, self._clients[client])
                 elif command.kind == pb.COMMAND_KIND_REPORT:
                     report = self._reporter.report(client, len(self._clients), arrived)
                     reply = pb.Reply(id=command.id, report=report)
@@ -125,6 +140,8 @@ class Epoch:
             log.exception("failed to take a sequence")
             message = "the scheduler failed on this request"
             client.progress.ended.add(id=order.id, reason=pb.END_REASON_CRASHED, message=message)
+        if self._traces and order.trace:
+            self._traces.submitted(client, order)
 
     async def _list_prefixes(self, listings: asyncio.Queue[int], outbox: Outbox[Updates]) -> None:
         while True:
@@ -153,7 +170,10 @@ class Epoch:
 
     def _take_turn(self, now: float) -> bool:
         self._core.expire(now)
-        if (plan := self._core.plan(now)) is not None:
+        plan = self._core.plan(now)
+        if self._traces:
+            self._traces.planned(plan, self._core.totals.preemptions)
+        if plan is not None:
             self.plans.put(Plans(plans=[plan]))
         self._report()
         self._core.check_for_leaks()
@@ -163,6 +183,8 @@ class Epoch:
         for client, outbox in self._clients.items():
             if (progress := client.take_progress()) is not None:
                 outbox.put(Updates(progress=[progress]))
+                if self._traces:
+                    self._traces.reported(client, progress)
 
     @contextmanager
     def _working(self) -> Iterator[float]:

@@ -7,7 +7,7 @@ from functools import partial
 
 import grpc
 
-from radixmesh import links
+from radixmesh import links, tracing
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
@@ -55,7 +55,8 @@ class Tokenizer(TokenizerServicer):
         context: grpc.aio.ServicerContext[pb.EncodeRequest, pb.EncodeResponse],
     ) -> pb.EncodeResponse:
         try:
-            return await self._encode(request)
+            with tracing.serving("encode", context):
+                return await self._encode(request)
         except PromptError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
 
@@ -64,7 +65,8 @@ class Tokenizer(TokenizerServicer):
         request: pb.DecodeRequest,
         context: grpc.aio.ServicerContext[pb.DecodeRequest, pb.DecodeResponse],
     ) -> pb.DecodeResponse:
-        return pb.DecodeResponse(text=await asyncio.to_thread(self._encoder.decode, request))
+        with tracing.serving("decode", context):
+            return pb.DecodeResponse(text=await asyncio.to_thread(self._encoder.decode, request))
 
     async def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         is_chat = request.HasField("conversation")

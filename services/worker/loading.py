@@ -18,6 +18,7 @@ from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.backends.plain_layers import fastest_dtype
 from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
 from radixmesh.services.worker.config import ModelConfig, read_config
+from radixmesh.services.worker.dump import DumpingBackend
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.generation import Generator
 from radixmesh.services.worker.layers import Model
@@ -74,6 +75,8 @@ def _load_decoder(
         *(capacity.num_pages * capacity.page_size, pool.cache.nbytes / 2**30),
     )
     backend = _backend(settings, uses_kernels, model, pool, capacity)
+    if settings.debug_tensor_dump_output_folder:
+        backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
     if head:
         return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
     return Engine(Generator(backend, capacity.num_slots, config.vocab_size, device), info, capacity)
@@ -93,7 +96,8 @@ def _backend(
         return PlainBackend(model, pool, capacity.num_slots)
     from radixmesh.services.worker.backends.fused import FusedBackend
 
-    graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs or math.inf
+    eager = settings.disable_cuda_graph or settings.debug_tensor_dump_output_folder
+    graph_rows = 0 if eager else settings.cuda_graph_max_bs or math.inf
     with phase("compile kernels and capture graphs"):
         return FusedBackend(model, pool, capacity, graph_rows)
 
@@ -108,6 +112,10 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
     }.items():
         if given:
             raise StartupError(f"{flag}: an encoder runs in plain torch, and keeps no KV")
+    if settings.debug_tensor_dump_output_folder:
+        raise StartupError(
+            "--debug-tensor-dump-output-folder: only a decoder's steps can be dumped"
+        )
     device = _device(settings)
     automatic = "float16" if device.type == "cuda" else "float32"
     dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)

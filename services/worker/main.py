@@ -12,13 +12,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import grpc
 import torch
 
+from radixmesh import tracing
 from radixmesh.links import PROTOCOL, LinkError, Outbox, check_hello, listen, until_first_ends
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Results
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from radixmesh.services.worker import layers
+from radixmesh.services.worker.dump import feed_file
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.profiler import Profiler
+from radixmesh.services.worker.traces import Traces
 from radixmesh.services.worker.watch import StuckError, watch_device, watch_thread
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
@@ -38,8 +42,12 @@ FOLLOWS_CRASH = "RADIXMESH_FOLLOWS_CRASH"
 
 
 class Worker(WorkerServicer):
-    def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, engine: Engine, thread: ThreadPoolExecutor, profiles: str | None = None
+    ) -> None:
         self._engine, self._thread = engine, thread
+        self._profiler = Profiler(engine, thread, profiles)
+        self._traces = Traces() if tracing.exporter else None
         self._superseded = asyncio.Event()
         self._epoch = asyncio.Lock()
         self._follows_crash = bool(os.environ.get(FOLLOWS_CRASH))
@@ -87,8 +95,12 @@ class Worker(WorkerServicer):
 
         async def read() -> None:
             async for frame in frames:
+                if self._traces:
+                    self._traces.received(frame)
                 for plan in frame.plans:
                     plans.put_nowait(plan)
+                for command in frame.commands:
+                    await self._profiler.obey(command, outbox)
 
         async with self._epoch:
             # In the engine's thread, so after any step that the last epoch left running there.
@@ -103,22 +115,30 @@ class Worker(WorkerServicer):
                 await until_first_ends(read(), self._drive(plans, outbox))
             finally:
                 self._outbox = None
+                if self._traces:
+                    self._traces.end_epoch()
 
     async def _drive(self, plans: asyncio.Queue[Plan], outbox: Outbox[Results]) -> None:
         """Poll the device while it works: a thread that waits for it wakes up too late."""
         engine, awake_until, plan = self._engine, 0.0, Plan()
+        profiler, traces = self._profiler, self._traces
         try:
             while True:
                 if plans.qsize() or not (engine.in_flight or time.monotonic() < awake_until):
                     plan = await plans.get()
+                    launch = profiler.launch if profiler.wanted else engine.launch
                     if engine.backend.asynchronous:
-                        engine.launch(plan)
+                        launch(plan)
                         awake_until = time.monotonic() + _AWAKE_SECONDS
                     else:
-                        self._step = self._thread.submit(engine.launch, plan)
+                        self._step = self._thread.submit(launch, plan)
                         await asyncio.wrap_future(self._step)
                 if results := engine.collect():
                     outbox.put(Results(results=results))
+                    if traces:
+                        traces.collected(results)
+                if profiler.wanted:
+                    await profiler.follow(outbox)
                 await asyncio.sleep(0)
         except LinkError:
             raise
@@ -154,7 +174,9 @@ async def serve(settings: Settings) -> None:
     # One thread does all synchronous torch work, so that there is one team of OpenMP threads.
     thread = ThreadPoolExecutor(1, "engine")
     engine = await asyncio.wrap_future(thread.submit(load_engine, settings))
-    worker = Worker(engine, thread)
+    if path := settings.debug_tensor_dump_input_file:
+        return await asyncio.wrap_future(thread.submit(feed_file, engine, path))
+    worker = Worker(engine, thread, settings.profile_dir)
     freeze_heap()
     async with listen(
         settings.worker_address,

@@ -1,0 +1,170 @@
+"""--debug-tensor-dump-output-folder: each step's intermediate values, in a file for each step."""
+
+import os
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixmesh.arrays import Ints, pack
+from radixmesh.errors import StartupError
+from radixmesh.kernels import reference
+from radixmesh.mesh.v1.worker_pb2 import Plan
+from radixmesh.services.worker.backends import Backend, Edit, Sampled, States, Wrap
+from radixmesh.services.worker.engine import Engine
+from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
+from radixmesh.services.worker.slots import Step, ragged_range
+from radixmesh.services.worker.tap import Tap
+from radixmesh.settings import Settings
+
+_MODULES = {
+    "attention_norm": "input_layernorm",
+    "qkv": "self_attn.qkv_proj",
+    "attention": "self_attn.attn",
+    "output": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "up": "mlp.act_fn",
+    "down": "mlp.down_proj",
+}
+"""SGLang's names for the parts of a block."""
+
+
+class DumpingBackend:
+    asynchronous = False
+    """It waits for the device and the disk, so it runs beside the worker's loop."""
+
+    def __init__(
+        self, backend: Backend, model: Model, num_slots: int, generates: bool, settings: Settings
+    ) -> None:
+        self._backend, self._generates = backend, generates
+        self._names = dict(_names(model, settings.debug_tensor_dump_layers))
+        self._last_tokens = np.zeros(num_slots, np.int32)
+        self._passes = count()
+        root = Path(settings.debug_tensor_dump_output_folder or "").expanduser()
+        self._folder = root / f"TP0_PP0_Rank0_pid{os.getpid()}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"--debug-tensor-dump-output-folder: {error}") from error
+
+    def forward(self, step: Step, wrap: Wrap | None = None) -> States:
+        # Within a tap, the last layer has every row, like the others.
+        recorder = _Recorder(step, wrap or Tap(step).wrap, self._names)
+        states = self._backend.forward(step, recorder.wrap)
+        tokens = step.tokens.copy()
+        tokens[tokens < 0] = self._last_tokens[~tokens[tokens < 0]]
+        rows = {
+            "input_ids": tokens,
+            "positions": ragged_range(step.starts, step.counts),
+            "seq_lens": step.starts + step.counts,
+            "extend_seq_lens": step.counts,
+        }
+        values = recorder.values
+        values |= {f"model.forward_batch_info.{name}": torch.tensor(rows[name]) for name in rows}
+        if self._generates:
+            values["lm_head"] = self.logits(states.hidden[states.rows.tolist()]).cpu()
+        torch.save(values, self._folder / f"Pass{next(self._passes):05d}.pt")
+        return states
+
+    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+        sampled = self._backend.sample(step, states, edit)
+        self._last_tokens[step.slots] = sampled.tokens.cpu().numpy()[states.rows]
+        return sampled
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._backend.logits(hidden)
+
+
+class _Recorder:
+    """What a fused operation never writes out, it computes a second time, beside the real one."""
+
+    def __init__(self, step: Step, inner: Wrap, names: dict[int, str]) -> None:
+        self.values: dict[str, Tensor] = {}
+        self._counts, self._inner, self._names = step.counts, inner, names
+
+    def wrap(self, ops: Ops, places: Ints) -> Ops:
+        self._ops, counts = self._inner(ops, places), self._counts
+        ends = counts[places.argsort()].cumsum(dtype=np.int32)[places]
+        self._rows = torch.tensor(ragged_range(ends - counts, counts))
+        return self
+
+    def embed(self, table: Tensor) -> Residual:
+        stream = self._ops.embed(table)
+        self._keep("model.embed_tokens", stream.value)
+        return stream
+
+    def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
+        if name := self._names.get(id(norm)):
+            self._keep(name, reference.rms_norm(_total(stream), norm.weight, norm.eps))
+        return self._keep(self._names.get(id(linear)), self._ops.project(stream, norm, linear))
+
+    def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
+        if name := self._names.get(id(linear)):
+            self._ops.accumulate(alone := Residual(torch.zeros_like(stream.value)), x, linear)
+            self._keep(name, _total(alone))
+        self._ops.accumulate(stream, x, linear)
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        return self._keep(self._names.get(id(attention)), self._ops.attend(qkv, attention))
+
+    def last_rows(self, x: Tensor) -> Tensor:
+        return self._ops.last_rows(x)
+
+    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
+        self._keep("model.norm", reference.rms_norm(_total(stream), norm.weight, norm.eps))
+        return self._ops.normalize(stream, norm)
+
+    def _keep(self, name: str | None, value: Tensor) -> Tensor:
+        """A copy in the order of the step's spans, without padding."""
+        if name:
+            self.values[name] = value[self._rows].cpu()
+        return value
+
+
+def _total(stream: Residual) -> Tensor:
+    value, pending = stream.value, stream.pending
+    return value if pending is None else (value + pending.sum(0)).to(value.dtype)
+
+
+def _names(model: Any, layers: str | None) -> Iterator[tuple[int, str]]:
+    """By the identity of each part."""
+    blocks = model.blocks
+    for layer in map(int, layers.split(",")) if layers else range(len(blocks)):
+        if layer >= len(blocks):
+            raise StartupError(
+                f"--debug-tensor-dump-layers: the model's go up to {len(blocks) - 1}"
+            )
+        for name, part in vars(blocks[layer]).items():
+            yield id(part), f"model.layers.{layer}.{_MODULES.get(name, name)}"
+
+
+def feed_file(engine: Engine, path: str) -> None:
+    """Run each prompt of --debug-tensor-dump-input-file, in as many steps as it takes."""
+    size, most = engine.capacity.page_size, engine.capacity.max_feed_tokens
+    longest = min(engine.info.context_length, size * engine.capacity.num_pages)
+    for ids in _read_prompts(path, engine.info.vocab_size, longest):
+        for start in range(0, len(ids), most):
+            part = ids[start : start + most]
+            plan = Plan(spans=pack([0, start, len(part), 0]), tokens=pack(part))
+            if not start:
+                plan.admissions.add().sampling.top_p = 1
+                pages = range(-(-len(ids) // size))
+                plan.page_writes = pack([word for page in pages for word in (0, page, page)])
+            engine.launch(plan)
+
+
+def _read_prompts(path: str, vocabulary: int, longest: int) -> list[list[int]]:
+    try:
+        ids = np.load(Path(path).expanduser(), allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise StartupError(f"cannot read {path} as a .npy file: {error}") from error
+    if not (isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim in (1, 2)):
+        raise StartupError(f"{path} must hold an array of token ids, or one with a row per prompt")
+    if not ids.size or ids.shape[-1] > longest or ids.min() < 0 or ids.max() >= vocabulary:
+        raise StartupError(f"a prompt in {path} needs 1 to {longest} ids below {vocabulary}")
+    prompts: list[list[int]] = np.atleast_2d(ids).tolist()
+    return prompts
