@@ -1,8 +1,9 @@
-# Each alert fires for its fault, and not for the healthy case beside it. A value is a minute.
+# Each alert fires for its fault, and not for the healthy case beside it.
 rule_files: [alerts.yml]
 
 tests:
   - name: no gateway is ready, and then one is
+    interval: 1m
     input_series:
       - {series: 'radixmesh_ready{service="gateway", instance="a"}', values: 0x10}
       - {series: 'radixmesh_ready{service="gateway", instance="b"}', values: 0x4 1x5}
@@ -16,6 +17,7 @@ tests:
       - {alertname: RadixmeshDown, eval_time: 6m}
 
   - name: the gateways have vanished
+    interval: 1m
     input_series:
       - {series: 'radixmesh_ready{service="gateway"}', values: 1 1 stale}
     alert_rule_test:
@@ -25,6 +27,7 @@ tests:
           - {exp_labels: {severity: critical, service: gateway}, exp_annotations: *down}
 
   - name: a stalled replica, beside one that works and one that rests
+    interval: 1m
     input_series:
       - {series: 'radixmesh_sequences{replica="stalled", state="running"}', values: 3x10}
       - {series: 'radixmesh_steps_total{replica="stalled"}', values: 50x10}
@@ -40,6 +43,7 @@ tests:
             exp_annotations: {summary: Replica stalled has work and runs no steps.}
 
   - name: server errors and overload count, and clients' mistakes do not
+    interval: 1m
     input_series:
       - {series: 'sglang:num_requests_total{namespace="bad"}', values: 0+100x20}
       - {series: 'radixmesh_errors_total{namespace="bad", status="503"}', values: 0+2x20}
@@ -64,6 +68,7 @@ tests:
               summary: There are more than five refusals for overload for 100 answers.
 
   - name: slow first tokens, and a long queue over two gateways
+    interval: 1m
     input_series:
       - {series: 'sglang:time_to_first_token_seconds_bucket{model_name="slow", le="2.0"}', values: 0+90x20}
       - {series: 'sglang:time_to_first_token_seconds_bucket{model_name="slow", le="4.0"}', values: 0+100x20}
@@ -88,6 +93,7 @@ tests:
             exp_annotations: {summary: More sequences wait for slow than run.}
 
   - name: what is out of reach
+    interval: 1m
     input_series:
       - {series: 'up{job="radixmesh", instance="a"}', values: 0x20}
       - {series: 'up{job="other", instance="b"}', values: 0x20}
@@ -121,6 +127,7 @@ tests:
             exp_annotations: {summary: A gateway cannot reach Redis.}
 
   - name: one restart is no flapping
+    interval: 1m
     input_series:
       - {series: 'radixmesh_link_losses_total{service="scheduler", peer="worker", instance="a"}', values: 0+1x15}
       - {series: 'radixmesh_link_losses_total{service="scheduler", peer="worker", instance="b"}', values: 0x7 1x7}
@@ -132,6 +139,7 @@ tests:
             exp_annotations: {summary: The scheduler at a keeps losing a worker.}
 
   - name: lack of pages and of processor time
+    interval: 1m
     input_series:
       - {series: 'radixmesh_preemptions_total{replica="a"}', values: 0+60x25}
       - {series: 'radixmesh_preemptions_total{replica="b"}', values: 0+6x25}

@@ -35,6 +35,10 @@ class Directory:
         address = host_and_port(settings.host, settings.grpc_port)
         self._own = members.describe("gateway", os.getpid(), address, "")
 
+    @property
+    def reaches_store(self) -> bool:
+        return not self._roster.error
+
     async def run(self) -> None:
         try:
             async with self._group:

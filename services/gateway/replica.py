@@ -9,7 +9,8 @@ from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.detokenizer_pb2 import TextOrders, TextUpdates
 from radixmesh.mesh.v1.detokenizer_pb2_grpc import DetokenizerStub
-from radixmesh.mesh.v1.scheduler_pb2 import CommandKind, Profile, Reply
+from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_REPORT, CommandKind, Profile, Reply
+from radixmesh.metrics import process
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
@@ -51,6 +52,7 @@ class Replica:
         self._outbox: Orders | None = None
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
         self._command_ids = count(1)
+        self._measures = process.links["replica"]
 
     @property
     def ready(self) -> bool:
@@ -69,7 +71,7 @@ class Replica:
     ) -> Reply:
         if self._outbox is None:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
-        command_id = next(self._command_ids)
+        command_id, began = next(self._command_ids), time.monotonic()
         future = self._replies[command_id] = asyncio.Future[Reply | None]()
         self._outbox.frame(0).commands.add(id=command_id, kind=kind, profile=profile)
         try:
@@ -78,6 +80,8 @@ class Replica:
             self._replies.pop(command_id, None)
         if not future.done() or (reply := future.result()) is None:
             raise ApiError(Reason.UNAVAILABLE, "the scheduler did not answer")
+        if kind == COMMAND_KIND_REPORT:
+            self._measures.round_trips.observe(time.monotonic() - began)
         return reply
 
     async def _link(self) -> None:
@@ -117,6 +121,7 @@ class Replica:
     def _disconnect(self) -> None:
         self.model = self._outbox = None
         self.lost_at = time.monotonic()
+        self._measures.losses += 1
         self.ledger.disconnect()
         while self._replies:
             self._replies.popitem()[1].set_result(None)

@@ -90,3 +90,8 @@ class Stream:
         except ApiError as error:
             entry = len(self._groups) if admitted is None else admitted
             raise ApiError(error.reason, f"{error} (at entry {entry})", error.param) from None
+
+
+def last_of(requests: Sequence[Request]) -> Request:
+    """The one that ended last, whose times stand for its call's."""
+    return max(requests, key=lambda request: request.accepted_at + request.finished_seconds)

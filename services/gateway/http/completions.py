@@ -20,6 +20,7 @@ from radixmesh.services.gateway.http.completion_bodies import (
     parse_completion,
 )
 from radixmesh.services.gateway.http.schema import Json
+from radixmesh.services.gateway.http.timings import timings
 from radixmesh.services.gateway.output import Output, rows
 from radixmesh.services.gateway.stream import Stream
 
@@ -75,6 +76,7 @@ class Answer(ABC):
             bulk.numbers_in(whole), lambda: [io.encoded(self._choice(*each)) for each in whole]
         )
         answer = {**self._head, "choices": choices, "usage": usage(self._stream.requests)}
+        answer["timings"] = timings(self._stream.requests)
         return io.json_response(answer)
 
     @abstractmethod
@@ -90,13 +92,15 @@ class Answer(ABC):
             chunk["usage"] = usage([generation.request], output.end)
         elif self._options.include_usage:
             chunk["usage"] = None
+        if not self._stream.unfinished:
+            chunk["timings"] = timings(self._stream.requests)
         return io.event(chunk)
 
     def _ending(self) -> bytes:
         if not self._options.include_usage:
             return io.DONE
         last = {**self._head, "choices": [], "usage": usage(self._stream.requests)}
-        return io.event(last) + io.DONE
+        return io.event(last | {"timings": timings(self._stream.requests)}) + io.DONE
 
     def _choice(self, generation: Generation, output: Output) -> Json:
         choice = {"index": generation.place, **self._content(generation, output)}

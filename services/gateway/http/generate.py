@@ -14,6 +14,7 @@ from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.http import generate_body, io
 from radixmesh.services.gateway.http.schema import Json
+from radixmesh.services.gateway.http.timings import meta_times
 from radixmesh.services.gateway.output import Finish, Logprob, Output, rows, spell
 from radixmesh.services.gateway.stream import Stream
 
@@ -94,7 +95,7 @@ class Answer:
             **{name: entries.raw() for name, entries in self._lists.items()},
         }
         if output.finish:
-            meta["e2e_latency"] = request.seconds
+            meta |= meta_times(request)
         return {"text": self._text, "output_ids": self._token_ids.raw(), "meta_info": meta}
 
     def _extend(self, name: str, entries: Iterable[object]) -> None:

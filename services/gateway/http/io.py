@@ -21,6 +21,7 @@ from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.keys import Keys
 from radixmesh.services.gateway.output import Output
 from radixmesh.services.gateway.stream import Stream
+from radixmesh.services.gateway.tally import tally
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = dict[str, dict[str, Handler]]
@@ -131,6 +132,7 @@ async def send_events(
                     else:
                         events += render(generation, output)
             except ApiError as error:
+                tally.refused(error)
                 await timed(response.write_eof(events + failure(error)))
             else:
                 await timed(response.write_eof(events + ending()))
@@ -184,6 +186,7 @@ def dispatcher(routes: Routes, keys: Keys) -> Handler:
                 request.writer.output_size = 0  # else aiohttp takes the response as begun
             return await handler(request)
         except ApiError as error:
+            tally.refused(error)
             response = json_response(_error_body(error), error.reason.http_status)
             if error.retryable:
                 response.headers["Retry-After"] = str(error.retry_seconds)

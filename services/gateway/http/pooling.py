@@ -16,6 +16,7 @@ from radixmesh.services.gateway.generation import Request
 from radixmesh.services.gateway.http import io, schema
 from radixmesh.services.gateway.http.completions import usage
 from radixmesh.services.gateway.http.schema import Json, Prompts, Schema
+from radixmesh.services.gateway.http.timings import meta_times, timings
 from radixmesh.services.gateway.stream import Stream
 
 
@@ -231,7 +232,11 @@ def _joined(body: ScoreBody) -> list[Prompt]:
 
 def _totals(results: Sequence[tuple[Request, object]]) -> Json:
     requests = [request for request, _ in results]
-    return {"model": requests[0].model.name, "usage": usage(requests, 0)}
+    return {
+        "model": requests[0].model.name,
+        "usage": usage(requests, 0),
+        "timings": timings(requests),
+    }
 
 
 def _meta(request: Request) -> Json:
@@ -240,5 +245,5 @@ def _meta(request: Request) -> Json:
         "finish_reason": {"type": "length", "length": 0},
         "prompt_tokens": request.prompt_tokens,
         "cached_tokens": request.cached_tokens,
-        "e2e_latency": request.seconds,
+        **meta_times(request),
     }

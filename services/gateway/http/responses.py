@@ -22,6 +22,7 @@ from radixmesh.services.gateway.http.completion_bodies import (
 from radixmesh.services.gateway.http.messages import input_messages
 from radixmesh.services.gateway.http.sampling import NAMES
 from radixmesh.services.gateway.http.schema import Json, Schema
+from radixmesh.services.gateway.http.timings import timings
 from radixmesh.services.gateway.output import Output
 from radixmesh.services.gateway.sessions.records import missing
 from radixmesh.services.gateway.sessions.response import ResponseTurn
@@ -133,6 +134,7 @@ class Answer:
         if turn:
             turn.render = lambda output: self._ended(output, logprobs.entries(output.logprobs))
         self._ended_at = 0
+        self._timings: Json = {}
         self._outputs: list[Output] = []
         self._scored: list[msgspec.Raw] = []
         """The logprobs of a stream's outputs, which its last events repeat."""
@@ -171,6 +173,7 @@ class Answer:
     def _ended(self, output: Output, scored: list[msgspec.Raw]) -> Json:
         assert output.finish
         self._ended_at = self._ended_at or int(time.time())
+        self._timings = self._timings or timings([self._request])  # The same as was stored.
         request, status = self._request, _STATUSES[output.finish.reason]
         completed = status == "completed"
         part = _part(output.text, scored)
@@ -181,6 +184,7 @@ class Answer:
             if status == "incomplete"
             else None,
             "output": [self._item("completed" if completed else "incomplete", [part])],
+            "timings": self._timings,
             "usage": {
                 "input_tokens": request.prompt_tokens,
                 "input_tokens_details": {

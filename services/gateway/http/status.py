@@ -12,6 +12,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 import radixmesh
+from radixmesh import metrics
 from radixmesh.arrays import pack
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_FLUSH_CACHE, COMMAND_KIND_STATS, Stats
 from radixmesh.services.gateway.directory import Directory
@@ -54,6 +55,7 @@ class StatusApi:
             "/health": {"GET": self.health, "HEAD": self.health},
             "/ready": {"GET": self.health, "HEAD": self.health},
             "/live": {"GET": self.live, "HEAD": self.live},
+            "/metrics": {"GET": self.series},
             "/health_generate": {"GET": self.health_generate},
             "/v1/models": {"GET": self.models},
             "/v1/models/": {"GET": self.model},
@@ -74,12 +76,22 @@ class StatusApi:
     async def health(self, request: web.BaseRequest) -> web.Response:
         return web.Response(status=200 if self._gateway.ready else 503)
 
+    async def series(self, request: web.BaseRequest) -> web.Response:
+        page = await metrics.process.scrape()
+        if self._settings.tenants_file:  # Anyone may read this, and tenants are strangers.
+            page = metrics.merge([page], without=b"radixmesh_tenant_")
+        return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
+
     async def health_generate(self, request: web.BaseRequest) -> web.Response:
         with suppress(ApiError, TimeoutError):
             if self._gateway.ready:
                 task = self._gateway.model.task
                 probe = Draft(
-                    names={}, prompt=pack([0]), task=task, max_tokens=int(task == "generate")
+                    names={},
+                    prompt=pack([0]),
+                    task=task,
+                    max_tokens=int(task == "generate"),
+                    is_probe=True,
                 )
                 async with (
                     asyncio.timeout(_PROBE_SECONDS),

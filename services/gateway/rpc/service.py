@@ -28,7 +28,7 @@ from radixmesh.services.gateway.rpc.admin import Admin
 from radixmesh.services.gateway.rpc.batch import Batch
 from radixmesh.services.gateway.rpc.health import Health
 from radixmesh.services.gateway.rpc.sessions import Sessions
-from radixmesh.services.gateway.stream import Stream
+from radixmesh.services.gateway.stream import Stream, last_of
 from radixmesh.v1 import inference_pb2 as pb
 from radixmesh.v1 import sessions_pb2
 from radixmesh.v1alpha import admin_pb2
@@ -129,7 +129,9 @@ class Inference:
         drafts = requests.pooling_drafts(request, "embed", context.time_remaining())
         dimensions = request.dimensions if request.HasField("dimensions") else None
         response = pb.EmbedResponse()
-        for pooled, vector in await pooling.pool(self._gateway, drafts, dimensions):
+        results = await pooling.pool(self._gateway, drafts, dimensions)
+        responses.write_timings(response.timings, last_of([each for each, _ in results]))
+        for pooled, vector in results:
             embedding = response.embeddings.add(prompt_tokens=pooled.prompt_tokens)
             values = responses.field(pb.Embedding.VALUES_FIELD_NUMBER, vector.tobytes())
             embedding.MergeFromString(values)
@@ -139,7 +141,9 @@ class Inference:
     async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
         drafts = requests.pooling_drafts(request, "classify", context.time_remaining())
         response = pb.ClassifyResponse()
-        for pooled, logits in await pooling.pool(self._gateway, drafts):
+        results = await pooling.pool(self._gateway, drafts)
+        responses.write_timings(response.timings, last_of([each for each, _ in results]))
+        for pooled, logits in results:
             response.classifications.add(
                 label=pooling.label(logits, pooled.model),
                 scores=logits.tolist(),

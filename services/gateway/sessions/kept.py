@@ -58,6 +58,7 @@ class KeptGeneration(Generation):
             return super().finish(finish)
         if not self._started:
             self._start(self._last)
+        self.request.finished_seconds = self.request.seconds  # for what is stored
         text, logprobs = "".join(self._texts), self._logprobs or ()
         whole = Output(0, self.token_ids[:], text, logprobs, finish=finish)
         _storing.add(task := asyncio.create_task(self._store(whole)))
