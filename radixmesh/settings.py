@@ -260,6 +260,9 @@ class Settings:
     disable_overlap_schedule: bool = _flag(
         False, "wait for each step's result before planning the next", "scheduler"
     )
+    decode_log_interval: int | None = _flag(
+        None, "fewest steps between lines of statistics (default: a line in 10 s)", "scheduler"
+    )
     max_queued_requests: int = _flag(8192, "most sequences that may wait", "scheduler")
 
     dp_size: int = _flag(

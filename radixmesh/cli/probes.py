@@ -23,6 +23,8 @@ from radixmesh.metrics import Page, process
 from radixmesh.settings import REPLICA_SERVICES, Service, Settings
 
 _SUFFIX = ".metrics"
+_FETCH_SECONDS = 2 * metrics.PATIENCE_SECONDS
+"""The other process may itself be waiting for a peer."""
 _FRESH_SECONDS = 1.0
 """A router may scrape twenty times a second, and a worker should not notice."""
 
@@ -59,7 +61,7 @@ class Probes:
             if path == "/metrics":
                 if loop is None:
                     return 200, process.finish(Page(process.labels))
-                return 200, self._ask(loop, process.scrape())
+                return 200, self._ask(loop, process.scrape(), _FETCH_SECONDS)
             if path in ("/live", "/ready"):
                 ready = loop and self._ask(loop, _is_ready())
                 return 200 if ready or path == "/live" else 503, b""
@@ -67,9 +69,10 @@ class Probes:
             return 503, b"the service is frozen\n"
         return 404, b"use /live, /ready or /metrics\n"
 
-    def _ask(self, loop: asyncio.AbstractEventLoop, job: Coroutine[Any, Any, Any]) -> Any:
-        seconds = self._freeze_seconds + metrics.PATIENCE_SECONDS
-        return asyncio.run_coroutine_threadsafe(job, loop).result(seconds)
+    def _ask(
+        self, loop: asyncio.AbstractEventLoop, job: Coroutine[Any, Any, Any], seconds: float = 0
+    ) -> Any:
+        return asyncio.run_coroutine_threadsafe(job, loop).result(self._freeze_seconds + seconds)
 
     def _listen(self, listener: socket.socket) -> None:
         handler = functools.partial(_Handler, self.answer)
@@ -121,8 +124,7 @@ class _Neighbours:
 
 async def _fetch(path: Path) -> bytes:
     with suppress(OSError):
-        # It may itself be waiting for a peer.
-        async with asyncio.timeout(2 * metrics.PATIENCE_SECONDS):
+        async with asyncio.timeout(_FETCH_SECONDS):
             reader, writer = await asyncio.open_unix_connection(str(path))
             try:
                 writer.write(b"GET /metrics HTTP/1.0\r\n\r\n")

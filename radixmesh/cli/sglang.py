@@ -49,7 +49,7 @@ FOREIGN = [
     Foreign("--skip-tokenizer-init", "input_ids never reach the tokenizer, which still loads", ""),
     Foreign("--allow-auto-truncate", "shorten prompts, or send truncate to a pooling model"),
     Foreign("--preferred-sampling-params", "put the values into generation_config.json"),
-    Foreign("--enable-metrics", "read the counters in /server_info"),
+    Foreign("--enable-metrics", "/metrics is always on", ""),
     Foreign("--enable-cache-report", "usage always has cached tokens", ""),
     Foreign("--enable-streaming-session --enable-response-store", "this is always on", ""),
     Foreign("--trust-remote-code", "a checkpoint's own code is never run", ""),

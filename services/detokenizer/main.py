@@ -17,7 +17,7 @@ from radixmesh.mesh.v1.detokenizer_pb2_grpc import (
 )
 from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_CRASHED, Ended, Orders, Updates
 from radixmesh.mesh.v1.scheduler_pb2_grpc import SchedulerStub
-from radixmesh.metrics import process
+from radixmesh.metrics import Page, process
 from radixmesh.services.detokenizer.filter import BURST_SECONDS, Filter, SequenceError
 from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
 from radixmesh.services.detokenizer.traces import Traces
@@ -85,6 +85,10 @@ class Detokenizer(DetokenizerServicer):
         self._freeze_seconds = freeze_seconds
         self._pieces = pieces
         self._scheduler = SchedulerStub(scheduler)
+        self._gateways = 0
+
+    async def describe(self, page: Page) -> None:
+        page.gauge("radixmesh_linked_gateways", "That reach the scheduler.", self._gateways)
 
     async def Link(  # type: ignore[override]
         self,
@@ -139,6 +143,7 @@ class Detokenizer(DetokenizerServicer):
         if (hello := await inbox.greeting()) is not None:
             relay = Relay(self._pieces, hello.model, outbox)
             outbox.put(TextUpdates(hello=hello))
+            self._gateways += 1
             try:
                 await links.until_first_ends(
                     relay.pass_orders(frames),
@@ -147,6 +152,7 @@ class Detokenizer(DetokenizerServicer):
                     relay.to_scheduler.pump(write),
                 )
             finally:
+                self._gateways -= 1
                 if relay.traces:
                     relay.traces.close()
 
@@ -157,6 +163,7 @@ async def serve(settings: Settings) -> None:
     freeze_heap()
     async with links.dial(settings.scheduler_address, settings) as scheduler:
         detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout)
+        process.describe = detokenizer.describe
         process.can_serve = lambda: scheduler.get_state(True) is grpc.ChannelConnectivity.READY
         register = partial(add_DetokenizerServicer_to_server, detokenizer)
         async with links.listen(settings.detokenizer_address, register, settings):

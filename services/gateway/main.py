@@ -32,6 +32,7 @@ from radixmesh.services.gateway.keys import Keys
 from radixmesh.services.gateway.leaving import finish_work
 from radixmesh.services.gateway.rpc.keys import KeyCheck
 from radixmesh.services.gateway.rpc.service import register
+from radixmesh.services.gateway.series import Series
 from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerPool
 from radixmesh.settings import Settings, host_and_port, is_local
@@ -51,6 +52,7 @@ async def serve(settings: Settings) -> None:
         gateway = Gateway(fleet, tokenizers)
         process.can_serve = lambda: gateway.ready
         directory = Directory(fleet, tokenizers, settings)
+        process.describe = Series(gateway, directory).describe
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
 

@@ -1,6 +1,7 @@
 """The gateway's calls to its pool of tokenizers."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from radixmesh import links, tracing
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerStub
+from radixmesh.metrics import process
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.settings import Settings
 
@@ -27,6 +29,7 @@ class _Tokenizer:
         self._address = address
         self._settings = settings
         self._on_change = on_change
+        self._measures = process.links["tokenizer"]
 
     @property
     def ready(self) -> bool:
@@ -41,10 +44,12 @@ class _Tokenizer:
         """Raises TimeoutError if the tokenizer is lost meanwhile."""
         async with asyncio.timeout(None) as alarm:
             self.calls.add(alarm)
+            began = time.monotonic()
             try:
                 return await getattr(self._stub, method)(request, metadata=tracing.metadata())
             finally:
                 self.calls.discard(alarm)
+                self._measures.round_trips.observe(time.monotonic() - began)
 
     async def _watch(self) -> None:
         call = self._stub.Watch(Hello(protocol=links.PROTOCOL), wait_for_ready=True)
@@ -62,6 +67,7 @@ class _Tokenizer:
                 await inbox.guard(read())
         finally:
             call.cancel()
+            self._measures.losses += self.ready
             self.greeting = None
             self._on_change()
             while self.calls:

@@ -38,7 +38,9 @@ class Epoch:
         self.fault: Fault | None = None
         self.plans: Outbox[Plans] = Outbox()
         self._core = Scheduler(settings, hello.model, hello.capacity, lessons)
-        self._reporter = Reporter(self._core, hello.capacity, None, time.monotonic())
+        self._reporter = Reporter(
+            self._core, hello.capacity, settings.decode_log_interval, time.monotonic()
+        )
         self._traces = Traces(self._core.holders, self.plans) if tracing.exporter else None
         self._errands = Errands(self.plans)
         self._pinged = asyncio.Event()

@@ -24,7 +24,7 @@ from radixmesh.mesh.v1 import scheduler_pb2_grpc, worker_pb2_grpc
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
-from radixmesh.metrics import process
+from radixmesh.metrics import Page, process
 from radixmesh.services.scheduler.epoch import Epoch
 from radixmesh.services.scheduler.faults import Lessons
 from radixmesh.services.scheduler.sequence import ProtocolError
@@ -44,7 +44,8 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         self._epoch: Epoch | None = None
         self._ready = asyncio.Event()
         self._lessons = Lessons()
-        process.can_serve = self._ready.is_set
+        self._measures = process.links["worker"]
+        process.can_serve, process.describe = self._ready.is_set, self._describe
 
     async def Link(  # type: ignore[override]
         self, frames: AsyncIterator[Orders], context: grpc.aio.ServicerContext[Orders, Updates]
@@ -111,7 +112,10 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         log.info("ready with %d pages of %d tokens", capacity.num_pages, capacity.page_size)
         try:
             await until_first_ends(
-                epoch.follow_worker(inbox), epoch.plans.pump(write), epoch.drive()
+                epoch.follow_worker(inbox),
+                epoch.plans.pump(write),
+                epoch.drive(),
+                epoch.keep_statistics(),
             )
         except Exception as error:
             refused = isinstance(error, grpc.aio.AioRpcError) and error.code() == _REFUSED
@@ -123,7 +127,12 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
                 log.error("a step failed: %s", epoch.fault.message)
             self._epoch = None
             self._ready.clear()
+            self._measures.losses += 1
             epoch.close()
+
+    async def _describe(self, page: Page) -> None:
+        if self._epoch:
+            await self._epoch.describe(page)
 
 
 def check_settings(settings: Settings) -> None:

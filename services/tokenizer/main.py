@@ -1,6 +1,7 @@
 """The tokenizer service: each prompt is its own call."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,6 +13,7 @@ from radixmesh.errors import StartupError
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
+from radixmesh.metrics import Buckets, Page, process
 from radixmesh.services.tokenizer.encoder import Encoder
 from radixmesh.services.tokenizer.templates import BrokenTemplateError, PromptError
 from radixmesh.settings import Settings
@@ -27,6 +29,11 @@ class Tokenizer(TokenizerServicer):
         self._settings = settings
         self._encoder = Encoder(settings)
         self._chat_threads = ThreadPoolExecutor(_CHAT_THREADS)
+        self._durations = Buckets()
+
+    async def describe(self, page: Page) -> None:
+        help = "Time to render and tokenize a prompt, with the wait for a thread."
+        page.histogram("radixmesh_tokenizing_seconds", help, self._durations)
 
     async def warm_up(self) -> None:
         """Compile the template, which no request should wait for."""
@@ -54,11 +61,14 @@ class Tokenizer(TokenizerServicer):
         request: pb.EncodeRequest,
         context: grpc.aio.ServicerContext[pb.EncodeRequest, pb.EncodeResponse],
     ) -> pb.EncodeResponse:
+        began = time.monotonic()
         try:
             with tracing.serving("encode", context):
                 return await self._encode(request)
         except PromptError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+        finally:
+            self._durations.observe(time.monotonic() - began)
 
     async def Decode(
         self,
@@ -81,6 +91,7 @@ async def serve(settings: Settings) -> None:
     with phase("load tokenizer"):
         tokenizer = Tokenizer(settings)
         await tokenizer.warm_up()
+    process.describe = tokenizer.describe
     freeze_heap()
     register = partial(add_TokenizerServicer_to_server, tokenizer)
     async with links.listen(settings.tokenizer_address, register, settings):

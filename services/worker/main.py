@@ -17,6 +17,7 @@ from radixmesh.links import PROTOCOL, LinkError, Outbox, check_hello, listen, un
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Results
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from radixmesh.metrics import Page, process
 from radixmesh.services.worker import layers
 from radixmesh.services.worker.dump import feed_file
 from radixmesh.services.worker.engine import Engine
@@ -97,6 +98,8 @@ class Worker(WorkerServicer):
             async for frame in frames:
                 if self._traces:
                     self._traces.received(frame)
+                if frame.pings:
+                    outbox.put(Results(pings=frame.pings))
                 for plan in frame.plans:
                     plans.put_nowait(plan)
                 for command in frame.commands:
@@ -155,6 +158,14 @@ class Worker(WorkerServicer):
         # Later plans build on the one that failed. The scheduler ends the link once it has heard.
         await asyncio.Future()
 
+    async def describe(self, page: Page) -> None:
+        info = self._engine.info
+        facts = {"weights": info.weights_id, "device": info.device, "dtype": info.dtype}
+        page.gauge("radixmesh_worker_info", "What the worker has loaded.", 1, **facts)
+        if info.device == "cuda":
+            help = "GPU memory that torch holds: weights, the KV pool, graphs and scratch."
+            page.gauge("radixmesh_device_memory_bytes", help, torch.cuda.memory_reserved())
+
     def _mark(self) -> object:
         return (self._step, layers.layers_begun) if self._step and not self._step.done() else None
 
@@ -177,6 +188,7 @@ async def serve(settings: Settings) -> None:
     if path := settings.debug_tensor_dump_input_file:
         return await asyncio.wrap_future(thread.submit(feed_file, engine, path))
     worker = Worker(engine, thread, settings.profile_dir)
+    process.describe = worker.describe
     freeze_heap()
     async with listen(
         settings.worker_address,
