@@ -104,12 +104,15 @@ class Process:
         self.neighbours: Callable[[], Awaitable[list[bytes]]] | None = None
         """The pages of the other processes, if this one speaks for them."""
         self.stopping = False
+        self.unlisted = False
+        """No gateway can find it yet, so an upgrade must not count on it."""
         self.links = defaultdict[str, Link](Link)
         self._usage = ProcessCollector(registry=None)
 
     @property
     def ready(self) -> bool:
-        return startup.settled.is_set() and not self.stopping and self.can_serve()
+        present = not (self.stopping or self.unlisted)
+        return startup.settled.is_set() and present and self.can_serve()
 
     async def scrape(self) -> bytes:
         """On the service's loop, which alone may read its state."""

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from radixmesh import members, startup
 from radixmesh.errors import StartupError
 from radixmesh.links import until_first_ends
+from radixmesh.metrics import process
 from radixmesh.settings import REPLICA_SERVICES, Service, Settings, host_and_port
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Listed:
             self._listens = getattr(settings, f"{service}_address")
         replica = (settings.replica or "0") if service in REPLICA_SERVICES else ""
         self._member = members.describe(service, os.getpid(), self._listens, replica)
+        process.unlisted = service != "gateway"
 
     async def run(self, serve: Serve, stopping: asyncio.Event) -> None:
         try:
@@ -68,12 +70,15 @@ class Listed:
     async def _renew(self) -> None:
         own, roster = self._member, self._roster
         while True:
-            if own.state == "starting" and startup.settled.is_set():
-                own.state = "ready"
-                own.address = await asyncio.to_thread(_advertised, self._listens, self._settings)
             if startup.leaving.is_set():
                 own.state = "draining"
             await roster.refresh([own])
+            # Until Redis answers, its name may not resolve, and the way to it is unknown.
+            if own.state == "starting" and startup.settled.is_set() and not roster.error:
+                own.address = await asyncio.to_thread(_advertised, self._listens, self._settings)
+                own.state = "ready"
+                await roster.refresh([own])
+                process.unlisted = False
             for other in roster.members if own.replica else ():
                 later = other.started_at > own.started_at and other.state == "ready"
                 if later and members.place_of(other) == members.place_of(own):

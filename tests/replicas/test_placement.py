@@ -1,12 +1,17 @@
 """Which processes there are, where they listen, and who has replaced whom."""
 
+import asyncio
+import threading
+
 import pytest
 
-from radixmesh import members
+from radixmesh import members, startup
 from radixmesh.cli import layout, placement
 from radixmesh.errors import StartupError
+from radixmesh.metrics import process
 from radixmesh.settings import Settings
 from radixmesh.v1alpha.admin_pb2 import Member
+from tests.support.redis_server import RedisServer
 
 
 def workers_get(variable, environment, **settings):
@@ -67,3 +72,24 @@ def test_another_hosts_local_address_is_not_dialled(address):
     assert members.can_be_dialled(Member(host=members.HOST, address=address))
     elsewhere = Member(host=f"not {members.HOST}", address=address)
     assert members.can_be_dialled(elsewhere) == (address == "worker-1:1")
+
+
+def test_a_service_announces_its_address_and_is_ready_only_once_redis_answers(monkeypatch):
+    redis, asked = RedisServer(), []
+    settings = Settings(redis_url=redis.url, tokenizer_address="0.0.0.0:1", freeze_timeout=0.5)
+    monkeypatch.setattr(placement, "_advertised", lambda *_: asked.append(1) or "10.1.2.3:1")
+    monkeypatch.setattr(startup, "settled", threading.Event())
+    monkeypatch.setattr(process, "unlisted", False)
+
+    async def serve(_):
+        startup.settled.set()
+        await asyncio.sleep(0.3)
+        assert process.unlisted
+        assert not asked
+        with redis:
+            while process.unlisted:
+                await asyncio.sleep(0.05)
+            await (roster := members.Roster(settings)).refresh()
+        assert [(each.state, each.address) for each in roster.members] == [("ready", "10.1.2.3:1")]
+
+    asyncio.run(placement.Listed("tokenizer", settings).run(serve, asyncio.Event()))
