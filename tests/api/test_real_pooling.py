@@ -9,12 +9,13 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from radixmesh import Client
 from radixmesh.checkpoint import locate
 from radixmesh.v1 import inference_pb2 as pb
-from tests.api.clients import Refused, call, fetch, inference, open_url
+from tests.api.clients import Refused, call, fetch, inference, open_url, stats
 from tests.api.malformed import POOLING_BODIES, POOLING_REQUESTS, send_grpc, send_http
 from tests.support.checkpoints import tiny_checkpoint, tiny_model
-from tests.support.mesh import Mesh
+from tests.support.mesh import Mesh, wait_until
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -33,6 +34,17 @@ def survives_malformed_requests(mesh):
     assert send_grpc(mesh, random.Random(0), 100, POOLING_REQUESTS)["OK"]
     open_url(mesh, "/health_generate").close()
     return mesh.pids() == pids and "Traceback" not in mesh.log()
+
+
+def overtakes_a_queue(mesh, *calls):
+    """Whether the calls end while earlier inputs still wait."""
+    with inference(mesh) as stub:
+        request = pb.EmbedRequest(inputs=[{"tokens": {"ids": [100] * 256}}] * 1000)
+        earlier = stub.Embed.future(request)
+        wait_until(lambda: stats(mesh)["waiting"] > 900)
+        for each in calls:
+            each()
+        return stats(mesh)["waiting"] > 0 and earlier.cancel()
 
 
 @torch.no_grad()
@@ -75,6 +87,13 @@ def test_embeddings_on_every_route():
             assert raised.value.status == 400
         with pytest.raises(Refused, match="served to embed, not to generate"):
             call(mesh, "completions", "a")
+        with Client(mesh.grpc_address) as sdk:
+            assert overtakes_a_queue(
+                mesh,
+                lambda: sdk.embed(["a"], priority=1),
+                lambda: fetch(mesh, "/v1/embeddings", {"input": "a", "priority": 1}),
+                lambda: fetch(mesh, "/encode", {"text": "a", "priority": 1}),
+            )
         assert survives_malformed_requests(mesh)
 
 

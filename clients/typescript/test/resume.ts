@@ -22,7 +22,9 @@ const options = {
 
 /** Calls take turns, so two of each kind meet both gateways. */
 async function disturbed(): Promise<Result[]> {
-  const streams = [client.stream(chat, options), client.stream(chat, options)];
+  const sessions = await Promise.all([client.createSession(), client.createSession()]);
+  const turns = sessions.map(({ id }) => client.stream(chat, { ...options, n: 1, session: id }));
+  const streams = [...turns, client.stream(chat, options), client.stream(chat, options)];
   const batches = [client.streamBatch([chat], options), client.streamBatch([chat], options)];
   const [, updates] = await Promise.all([
     Promise.all(streams.map((stream) => stream.next())),
@@ -34,13 +36,19 @@ async function disturbed(): Promise<Result[]> {
       for await (const _ of rest);
     }),
   );
+  for (const [at, { id }] of sessions.entries()) {
+    const stored = (await client.getSession(id)).turns;
+    const replies = stored.map(({ outputMessages }) => outputMessages[0]!.parts[0]!.text);
+    assert.deepEqual(replies, [turns[at]!.result.text]);
+  }
   return [...streams.map(({ result }) => result), ...updates.map(({ value }) => value!.result)];
 }
 
 async function assertUndisturbed(result: Result): Promise<void> {
   const ids = [1, ...result.promptLogprobs.map(({ id }) => id)];
-  const wanted = await client.generate(ids, { ...options, seed: result.seed });
-  assert.deepEqual([result.usage.prompt, result.usage.output], [ids.length, 200]);
+  const n = result.choices.length;
+  const wanted = await client.generate(ids, { ...options, n, seed: result.seed });
+  assert.deepEqual([result.usage.prompt, result.usage.output], [ids.length, 100 * n]);
   for (const { index, text, tokenIds, logprobs } of wanted.choices) {
     const choice = result.choices[index]!;
     assert.deepEqual([choice.text, choice.tokenIds], [text, tokenIds]);
