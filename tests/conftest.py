@@ -5,9 +5,7 @@ import signal
 import pytest
 
 from radixmesh.checkpoint import locate
-from tests.support.mesh import Mesh
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.mesh import SMOLLM2, Mesh
 
 # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

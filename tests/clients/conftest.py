@@ -1,15 +1,14 @@
 import asyncio
 import inspect
-import json
 import os
 import shutil
-import urllib.request
 from contextlib import ExitStack, closing
 
 import pytest
 
 from radixmesh import AsyncClient, Client
 from radixmesh.client import AsyncStream
+from tests.api.clients import stats
 from tests.support.mesh import ROOT
 from tests.support.programs import need, output_of
 
@@ -61,14 +60,8 @@ def client(connect, smollm2_mesh):
 
 @pytest.fixture(scope="session")
 def running():
-    """How many requests run or wait in the server at a URL."""
-
-    def count(url):
-        with urllib.request.urlopen(f"{url}/server_info") as response:
-            [state] = json.load(response)["internal_states"]
-        return state["running"] + state["waiting"]
-
-    return count
+    """How many requests run or wait in a server."""
+    return lambda server: sum(map(stats(server).get, ["running", "waiting"]))
 
 
 @pytest.fixture(scope="session")

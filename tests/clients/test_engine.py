@@ -144,7 +144,7 @@ def test_a_bad_request_is_a_value_error_that_names_its_cause(engine, arguments, 
 
 def test_what_is_given_up_stops_and_the_cache_can_then_be_flushed(engine, running):
     def is_idle():
-        return not running(engine.url)
+        return not running(engine)
 
     stream = engine.generate(W, ENDLESS, stream=True)
     next(stream)
@@ -180,7 +180,7 @@ def test_a_batch_outlives_the_gateway(engine, running):
     ]
     with ThreadPoolExecutor(1) as thread:
         batch = thread.submit(engine.generate, [W] * 8, GREEDY | {"max_new_tokens": 100})
-        wait_until(lambda: running(engine.url))
+        wait_until(lambda: running(engine))
         gateway.kill()
         assert not batch.done()
         assert [len(result["output_ids"]) for result in batch.result()] == [100] * 8

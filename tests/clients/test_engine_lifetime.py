@@ -122,7 +122,7 @@ def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tiny, running
     with ThreadPoolExecutor(2) as threads:
         calls = [threads.submit(engine.generate, *batch, progress=False)]
         calls.append(threads.submit(asyncio.run, engine.async_generate(*batch)))
-        wait_until(lambda: running(engine.url) > 500)
+        wait_until(lambda: running(engine) > 500)
         engine.shutdown()
         assert len(mesh) >= 6
         assert are_gone(mesh)

@@ -12,8 +12,7 @@ import pytest
 from radixmesh import Client, RadixmeshError, Request
 from radixmesh.client import Embeddings, InvalidRequestError
 from tests.clients.cases import AND, COMMA, THURSDAY, C, G, L, W
-from tests.conftest import SMOLLM2
-from tests.support.mesh import wait_until
+from tests.support.mesh import SMOLLM2, wait_until
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 
@@ -168,9 +167,9 @@ def test_a_request_that_is_given_up_stops(client, smollm2_mesh, running, how):
             W if how == "close" else [W, W], **ENDLESS
         )
         next(stream)
-        assert running(smollm2_mesh.url)
+        assert running(smollm2_mesh)
         stream.close()
-    wait_until(lambda: not running(smollm2_mesh.url), 5)
+    wait_until(lambda: not running(smollm2_mesh), 5)
 
 
 def test_threads_share_a_client_and_breaking_out_of_a_loop_cancels(smollm2_mesh, running):
@@ -180,4 +179,4 @@ def test_threads_share_a_client_and_breaking_out_of_a_loop_cancels(smollm2_mesh,
 
     with Client(smollm2_mesh.grpc_address) as client, ThreadPoolExecutor(4) as threads:
         assert all(text.startswith(" Thursday") for text in threads.map(first_text, range(4)))
-        wait_until(lambda: not running(smollm2_mesh.url), 5)
+        wait_until(lambda: not running(smollm2_mesh), 5)

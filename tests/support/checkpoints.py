@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from radixmesh.checkpoint import locate
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.mesh import SMOLLM2
 
 _TINY = {
     "vocab_size": 49152,

@@ -17,6 +17,7 @@ from radixmesh.engine.process import free_ports
 
 ROOT = Path(__file__).resolve().parents[2]
 RADIXMESH = [sys.executable, "-m", "radixmesh"]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def wait_until(condition, seconds=30):

@@ -1,11 +1,10 @@
-import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import Request, urlopen
 
 import torch
 import transformers
 
+from tests.api.clients import fetch, stats
 from tests.support.mesh import Mesh
 
 STORIES = [
@@ -14,12 +13,6 @@ STORIES = [
     "To bake a simple loaf you need flour, water, salt and yeast. Mix them in a wide bowl, cover "
     "it with a cloth, and leave it in a warm place until the dough has doubled. After that,",
 ]
-
-
-def post(url, body):
-    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urlopen(request) as response:
-        return json.load(response)
 
 
 def test_smollm2_matches_transformers_under_sharing_chunking_and_preemption(smollm2):
@@ -34,11 +27,10 @@ def test_smollm2_matches_transformers_under_sharing_chunking_and_preemption(smol
     flags = ["--device=cpu", "--dtype=float32", "--chunked-prefill-size=13", "--page-size=4"]
     with Mesh(smollm2, *flags, "--max-total-tokens=300") as mesh, ThreadPoolExecutor(20) as threads:
         bodies = [{"input_ids": prompt, **options} for prompt in prompts]
-        answers = list(threads.map(post, [f"{mesh.url}/generate"] * 20, bodies))
-        with urlopen(f"{mesh.url}/server_info") as response:
-            [stats] = json.load(response)["internal_states"]
-    assert stats["preemptions"] > 0
-    assert stats["cached_tokens"] > 200
+        answers = list(threads.map(lambda body: fetch(mesh, "/generate", body), bodies))
+        totals = stats(mesh)
+    assert totals["preemptions"] > 0
+    assert totals["cached_tokens"] > 200
 
     model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     for prompt, answer in zip(prompts, answers, strict=True):
