@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.errors import ApiError, invalid
 from radixmesh.services.gateway.tenants import Tenant, caller
+from radixmesh.services.gateway.tools import Tools
 
 if TYPE_CHECKING:
     from radixmesh.services.gateway.gateway import Turn
@@ -37,6 +38,8 @@ class Chat(msgspec.Struct):
     messages: list[Message]
     template_args: dict[str, Any] | None = None
     continue_final_message: bool = False
+    tools: Tools | None = None
+    separate_reasoning: bool = True
 
 
 class Pair(msgspec.Struct):
@@ -58,6 +61,7 @@ class Received(msgspec.Struct):
     index: int
     token_ids: Sequence[int]
     finished: bool
+    reasoning_tokens: int = 0
 
 
 class Resume(msgspec.Struct):

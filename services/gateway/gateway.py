@@ -208,6 +208,10 @@ class Gateway:
             if not draft.ignore_eos:
                 order.sequence.stop_token_ids.extend(encoded.stop_token_ids)
                 order.options.stop_strings.extend(encoded.stop_strings)
+            if encoded.HasField("markup"):
+                order.options.markup.CopyFrom(encoded.markup)
+                for generation in choices:
+                    generation.is_parsed = True
             self._start(choices, encoded.ids, draft)
         except ApiError as error:
             choices[0].fail(error)

@@ -10,6 +10,7 @@ from radixmesh.arrays import pack
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken, TextChunk, TextSequence
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.admission import Place
+from radixmesh.services.gateway.deltas import Delta, text_of
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.model import ServedModel
@@ -86,6 +87,7 @@ class Request:
         """Choices whose last output has not been taken."""
         self.output_tokens = 0
         """Of the choices that have finished."""
+        self.reasoning_tokens = 0
         self.preemptions = 0
 
     @property
@@ -136,6 +138,8 @@ class Generation:
         """Set by its ledger. It outlasts a move to another."""
         self.held_bytes = 0
         self.has_readouts = False
+        self.is_parsed = False
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
         self.error: ApiError | None = None
@@ -162,6 +166,9 @@ class Generation:
             self._start(chunk)
         token_ids = chunk.token_ids[:]
         output = Output(len(self.token_ids), token_ids, chunk.text)
+        if self.is_parsed:
+            output.deltas = [Delta.of(delta) for delta in chunk.deltas[:]]
+            output.text, self.reasoning_tokens = text_of(output.deltas), chunk.reasoning_tokens
         if self.has_readouts:
             self._keep_readouts(chunk, output)
         if not token_ids:
@@ -229,6 +236,7 @@ class Generation:
         request, self.read = self.request, True
         request.unfinished -= 1
         request.output_tokens += len(self.token_ids)
+        request.reasoning_tokens += self.reasoning_tokens
         request.preemptions += self.preemptions
         if not request.unfinished:
             request.leave(request.output_tokens)

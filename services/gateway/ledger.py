@@ -159,6 +159,8 @@ def _end(generation: Generation, chunk: TextChunk) -> None:
     if trace := generation.request.trace:
         trace.ended(generation, ended)
     match ended.reason:
+        case _ if chunk.called_tools:
+            generation.finish(Finish("tool_calls"))
         case scheduler_pb2.END_REASON_LENGTH:
             generation.finish(Finish("length"))
         case scheduler_pb2.END_REASON_STOP_TOKEN:

@@ -27,6 +27,9 @@ MESSAGE_PARTS = 16_384
 TEMPLATE_ARGS_BYTES = 64 << 10
 JSON_DEPTH = 32
 """Of template variables, and of a tool call's arguments."""
+TOOLS = 512
+SCHEMA_DEPTH = 128
+"""Of a tool's parameters."""
 EMBEDDING_MAGNITUDE = 10_000.0
 """Of an input embedding's values, which must not overflow 16-bit arithmetic."""
 

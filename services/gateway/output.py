@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
+from radixmesh.services.gateway.deltas import Delta, merged
 
 
 class Logprob(msgspec.Struct, gc=False):
@@ -30,7 +31,7 @@ class Logprob(msgspec.Struct, gc=False):
 
 
 class Finish(msgspec.Struct):
-    reason: Literal["stop", "length", "cancelled"]
+    reason: Literal["stop", "length", "cancelled", "tool_calls"]
     matched: str | int | None = None
 
 
@@ -44,6 +45,8 @@ class Output(msgspec.Struct, gc=False):
     hidden_states: bytes = b""
     """Floats, one row for each token."""
     finish: Finish | None = None
+    deltas: Sequence[Delta] = ()
+    """If the answer is parsed: all of it, of which `text` is the part that is plain."""
 
     @property
     def end(self) -> int:
@@ -58,6 +61,7 @@ class Output(msgspec.Struct, gc=False):
             [logprob for part in parts for logprob in part.logprobs],
             b"".join([part.hidden_states for part in parts]),
             parts[-1].finish,
+            merged([delta for part in parts for delta in part.deltas]),
         )
 
 

@@ -8,8 +8,9 @@ import msgspec
 from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Chat, Draft, Message, Pair, check_count
-from radixmesh.services.gateway.errors import invalid
+from radixmesh.services.gateway.errors import ApiError, invalid
 from radixmesh.services.gateway.model import ServedModel
+from radixmesh.services.gateway.tools import write_tools
 
 
 def encode_request(
@@ -24,6 +25,8 @@ def encode_request(
     else:
         _write_chat(request.conversation, prompt, draft)
         size = len(request.conversation.messages_json)
+        if prompt.tools:
+            size += len(request.conversation.tools.functions_json)
     if size > (limit := limits.PROMPT_BYTES_PER_TOKEN * model.max_length):
         if must_fit and not draft.truncate:
             raise model.too_long(f"the prompt has {size} bytes", draft.name("prompt"))
@@ -51,6 +54,11 @@ def _write_chat(conversation: pb.Conversation, chat: Chat, draft: Draft) -> None
     messages = [_plain(message, name) for message in chat.messages]
     conversation.messages_json = msgspec.json.encode(messages)
     conversation.continue_final_message = chat.continue_final_message
+    conversation.reasoning_inline = not chat.separate_reasoning
+    if chat.tools:
+        for function in chat.tools.functions:
+            _shallow(function.parameters, draft.name("tools"), limits.SCHEMA_DEPTH)
+        write_tools(conversation, chat.tools, draft.name("tools"), draft.name("tool_choice"))
     if not draft.local_time:
         draft.local_time = time.time() + time.localtime().tm_gmtoff
     conversation.local_time = draft.local_time
@@ -64,9 +72,7 @@ def _plain(message: Message, param: str) -> dict[str, object]:
         )
     calls = []
     for call in message.tool_calls:
-        name = f"{param}.tool_calls.arguments"
-        arguments = _shallow(json_object(call.arguments_json, name), name)
-        function = {"name": call.name, "arguments": arguments}
+        function = {"name": call.name, "arguments": _arguments(call.arguments_json)}
         calls.append({"id": call.id, "type": "function", "function": function})
     extras = {
         "name": message.name,
@@ -80,11 +86,19 @@ def _plain(message: Message, param: str) -> dict[str, object]:
     return {"role": role, "content": message.content, **given}
 
 
-def _shallow(value: dict[str, Any], param: str) -> dict[str, Any]:
+def _arguments(text: str) -> dict[str, Any]:
+    """A call that was cut off or garbled is still part of its conversation."""
+    try:
+        return _shallow(json_object(text, ""), "")
+    except ApiError:
+        return {"invalid_json": text}
+
+
+def _shallow(value: dict[str, Any], param: str, depth: int = limits.JSON_DEPTH) -> dict[str, Any]:
     level: list[Any] = [value]
-    for _ in range(limits.JSON_DEPTH):
+    for _ in range(depth):
         groups = (each.values() if isinstance(each, dict) else each for each in level)
         level = [each for group in groups for each in group if isinstance(each, dict | list)]
         if not level:
             return value
-    raise invalid(param, f"may nest {limits.JSON_DEPTH} levels deep")
+    raise invalid(param, f"may nest {depth} levels deep")

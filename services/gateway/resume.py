@@ -75,6 +75,8 @@ def checksums(order: TextSequence, draft: Draft) -> tuple[int, int]:
         draft.prompt_hidden_states,
     )
     sampling = sequence.sampling.SerializeToString(deterministic=True)
+    if order.options.HasField("markup"):
+        sampling += order.options.markup.SerializeToString(deterministic=True)
     return prompt, zlib.crc32(msgspec.msgpack.encode(shape), zlib.crc32(sampling))
 
 
@@ -93,6 +95,7 @@ def restore(choices: Sequence[Generation], draft: Draft, resume: Resume) -> None
         generation.token_ids = list(received.token_ids)
         generation.catch_up()
         if received.finished:
+            generation.reasoning_tokens = min(received.reasoning_tokens, len(received.token_ids))
             generation.count_as_read()
     for generation in choices:
         generation.order.sequence.continued = True

@@ -143,7 +143,6 @@ def test_a_chat_with_ids_only_and_a_made_up_id_and_seed(echo):
         ({"chat": {}}, "messages"),
         ({"text": "a", "adapter": "b"}, "adapter is not supported.*'adapters'"),
         ({"text": "a", "constraint": {"json_schema": ""}}, "constraint is not supported"),
-        ({"chat": {"tools": [{}]}}, "chat.tools is not supported"),
         ({"chat": {"messages": [{"role": "user", "parts": [{"media": {}}]}]}}, "media"),
         ({"embeddings": {"columns": 2, "values": [1]}}, "no rows"),
         ({"embeddings": {"columns": 2}}, "empty"),

@@ -58,7 +58,7 @@ def test_a_chat_may_have_only_an_assistant_message(echo, go_on):
         (CHAT, "prompt_cache_retention", "in_memory", "24h"),
         (CHAT, "verbosity", "medium", "low"),
         (CHAT, "function_call", "none", {"name": "f"}),
-        (CHAT, "tools", [], [{"type": "function"}]),
+        (CHAT, "functions", [], [{"name": "f"}]),
         (CHAT, "response_format", {"type": "text"}, {"type": "json_object"}),
         ("/generate", "lora_path", None, "adapter"),
         ("/generate", "sampling_params.json_schema", None, "{}"),
@@ -134,7 +134,7 @@ def nested(depth):
         ("/v1/embeddings", {"input": "a"}, "--is-embedding"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
         ("/v1/responses", {"input": "a", "conversation": "b"}, "previous_response_id"),
-        ("/v1/responses", {"input": [{"type": "function_call"}]}, r"input\[0\].type"),
+        ("/v1/responses", {"input": [{"type": "item_reference"}]}, r"input\[0\].type"),
         ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_object"}}}, "format"),
     ],
 )

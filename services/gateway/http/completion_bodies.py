@@ -11,6 +11,7 @@ from radixmesh.services.gateway.http import sessions
 from radixmesh.services.gateway.http.messages import chat_messages
 from radixmesh.services.gateway.http.sampling import NAMES, SamplingFields, salt_of
 from radixmesh.services.gateway.http.schema import Neutral, Prompts, Schema, split_prompts
+from radixmesh.services.gateway.http.tools import ToolChoice, tools_of
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -77,11 +78,14 @@ class ChatBody(CommonBody):
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool | None = None
 
 
-TOOLS_AND_STORAGE: Neutral = {
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
+STORAGE: Neutral = {
     "store": (False,),
     "prompt_cache_retention": ("in_memory", "in-memory"),
     "service_tier": ("auto", "default"),
@@ -92,13 +96,10 @@ _CHAT = Schema(
     ChatBody,
     {
         **_PLAIN_TEXT,
-        **TOOLS_AND_STORAGE,
+        **STORAGE,
         "modalities": (["text"],),
         "verbosity": ("medium",),
         "function_call": ("none", "auto"),
-        # With no reasoning parser, all text is content either way.
-        "separate_reasoning": (True, False),
-        "stream_reasoning": (True, False),
     },
 )
 _COMPLETION_NAMES = NAMES | {"top_logprobs": "logprobs", "prompt_logprobs_start": "echo"}
@@ -137,12 +138,14 @@ def parse_chat(fields: dict[str, Any]) -> tuple[ChatBody, list[Draft]]:
             raise invalid("max_tokens", "and max_completion_tokens differ: send one of them")
         max_tokens = body.max_completion_tokens
         names = names | {"max_tokens": "max_completion_tokens"}
+    tools = tools_of(body.tools, body.tool_choice, body.parallel_tool_calls)
     prompt: Prompt
     if body.input_ids is None:
         variables = with_effort(body.chat_template_kwargs, body.reasoning_effort)
-        prompt = Chat(
-            chat_messages(body.messages or []), variables, bool(body.continue_final_message)
-        )
+        messages, go_on = chat_messages(body.messages or []), bool(body.continue_final_message)
+        prompt = Chat(messages, variables, go_on, tools, body.separate_reasoning is not False)
+    elif tools and tools.mode != "none":
+        raise invalid("tools", "needs messages, not input_ids")
     else:
         prompt, names = pack_ids(body.input_ids, "input_ids"), names | {"prompt": "input_ids"}
     draft = body.openai_draft(prompt, names, new_id("chatcmpl-"))

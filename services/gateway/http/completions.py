@@ -8,11 +8,13 @@ from aiohttp import web
 
 from radixmesh.arrays import unpack
 from radixmesh.services.gateway import bulk
+from radixmesh.services.gateway.deltas import Delta, text_of
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation, Request
 from radixmesh.services.gateway.http import io, logprobs
 from radixmesh.services.gateway.http.completion_bodies import (
+    ChatBody,
     CommonBody,
     CompletionBody,
     StreamOptions,
@@ -35,22 +37,25 @@ def routes(gateway: Gateway) -> io.Routes:
     async def chat(request: web.BaseRequest) -> web.StreamResponse:
         body, drafts = parse_chat(await io.read_object(request))
         async with Stream(gateway, drafts) as stream:
-            kind = "chat.completion.chunk" if body.stream else "chat.completion"
-            return await ChatCompletion(body, stream, kind).send(request)
+            return await ChatCompletion(body, stream).send(request)
 
     return {"/v1/completions": {"POST": complete}, "/v1/chat/completions": {"POST": chat}}
 
 
-def usage(requests: Sequence[Request], output_tokens: int | None = None) -> Json:
-    if output_tokens is None:
-        output_tokens = sum(request.output_tokens for request in requests)
+def usage(requests: Sequence[Request], so_far: tuple[int, int] | None = None) -> Json:
+    """`so_far` is one choice's output tokens, and those of them that are reasoning."""
+    output_tokens, reasoning_tokens = so_far or (
+        sum(request.output_tokens for request in requests),
+        sum(request.reasoning_tokens for request in requests),
+    )
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in requests)},
-        "reasoning_tokens": 0,
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "reasoning_tokens": reasoning_tokens,
     }
 
 
@@ -84,12 +89,13 @@ class Answer(ABC):
         """A choice's text and logprobs."""
 
     def _event(self, generation: Generation, output: Output) -> bytes:
-        news = output.text or output.logprobs or output.finish or self._body.return_token_ids
-        if output.offset and not news:
+        news = output.text or output.deltas or output.logprobs or output.finish
+        if output.offset and not (news or self._body.return_token_ids):
             return b""
         chunk = {**self._head, "choices": [self._choice(generation, output)]}
         if self._options.continuous_usage_stats:
-            chunk["usage"] = usage([generation.request], output.end)
+            so_far = output.end, min(generation.reasoning_tokens, output.end)
+            chunk["usage"] = usage([generation.request], so_far)
         elif self._options.include_usage:
             chunk["usage"] = None
         if not self._stream.unfinished:
@@ -139,15 +145,48 @@ class Completion(Answer):
 
 
 class ChatCompletion(Answer):
+    def __init__(self, body: ChatBody, stream: Stream) -> None:
+        super().__init__(
+            body, stream, "chat.completion.chunk" if body.stream else "chat.completion"
+        )
+        self._held: dict[int, list[Delta]] | None = {} if body.stream_reasoning is False else None
+        """By choice, the reasoning that waits for its end."""
+
     def _content(self, generation: Generation, output: Output) -> Json:
         scored = None
         if output.logprobs:
             scored = {"content": logprobs.entries(output.logprobs), "refusal": None}
+        said: Json = {"content": output.text}
+        if generation.is_parsed:
+            said |= self._parsed(generation, output)
         if not self._body.stream:
-            message = {"role": "assistant", "content": output.text, "refusal": None}
-            return {"message": message, "logprobs": scored}
-        role = {} if output.offset else {"role": "assistant"}
-        return {"delta": {**role, "content": output.text}, "logprobs": scored}
+            return {"message": {"role": "assistant", **said, "refusal": None}, "logprobs": scored}
+        return {
+            "delta": said if output.offset else {"role": "assistant", **said},
+            "logprobs": scored,
+        }
+
+    def _parsed(self, generation: Generation, output: Output) -> Json:
+        deltas = output.deltas
+        if self._held is not None:
+            self._held.setdefault(generation.place, []).extend(deltas)
+            has_ended = output.finish or any(delta.kind != "reasoning" for delta in deltas)
+            deltas = self._held.pop(generation.place) if has_ended else ()
+        said: Json = {}
+        if reasoning := text_of(deltas, "reasoning"):
+            said["reasoning_content"] = reasoning
+        if calls := [self._call(delta) for delta in deltas if delta.kind == "call"]:
+            said["tool_calls"] = calls
+        if not output.text and (said or self._body.stream):
+            said["content"] = None
+        return said
+
+    def _call(self, delta: Delta) -> Json:
+        index = {"index": delta.index} if self._body.stream else {}
+        if not delta.name:
+            return {**index, "function": {"arguments": delta.text}}
+        function = {"name": delta.name, "arguments": delta.text}
+        return {**index, "id": delta.id, "type": "function", "function": function}
 
 
 async def _text_of(gateway: Gateway, draft: Draft) -> str:

@@ -31,6 +31,9 @@ class ChatMessage(msgspec.Struct):
     reasoning_content: str | None = None
     tool_calls: list[FunctionCall] | None = None
     tool_call_id: str | None = None
+    # What other servers call reasoning_content, and what the openai package adds to an answer.
+    reasoning: str | None = None
+    parsed: Any = None
 
 
 class InputItem(msgspec.Struct):
@@ -44,6 +47,32 @@ class InputItem(msgspec.Struct):
     phase: str | None = None
 
 
+class CallItem(msgspec.Struct):
+    type: str
+    call_id: str
+    name: str
+    arguments: str
+    id: str | None = None
+    status: str | None = None
+    parsed_arguments: Any = None
+
+
+class ResultItem(msgspec.Struct):
+    type: str
+    call_id: str
+    output: str | list[dict[str, Any]]
+    id: str | None = None
+    status: str | None = None
+
+
+class ReasoningItem(msgspec.Struct):
+    type: str
+    content: list[dict[str, Any]] | None = None
+    summary: list[dict[str, Any]] | None = None
+    id: str | None = None
+    status: str | None = None
+
+
 class TextPart(msgspec.Struct):
     type: str
     text: str
@@ -54,6 +83,12 @@ class TextPart(msgspec.Struct):
 
 _MESSAGE = Schema(ChatMessage)
 _ITEM = Schema(InputItem)
+_CALL = Schema(CallItem)
+_RESULT = Schema(ResultItem)
+_REASONING = Schema(ReasoningItem)
+_ITEM_TYPES = "message", "function_call", "function_call_output", "reasoning"
+_TEXT_TYPES = "input_text", "output_text", "text"
+_LISTS = "content", "tool_calls", "output", "summary"
 _TEXT_PART = Schema(TextPart, {"cache_control": ({"type": "ephemeral"},)})  # all text is cached
 
 
@@ -64,19 +99,45 @@ def chat_messages(listed: list[dict[str, Any]]) -> list[Message]:
 
 def input_messages(listed: list[dict[str, Any]]) -> list[Message]:
     _check_sizes(listed, "input")
-    messages = []
+    messages: list[Message] = []
     for index, fields in enumerate(listed):
-        prefix = f"input[{index}]."
-        _check_type(fields.get("type") or "message", ["message"], prefix)
-        item = _ITEM.parse(fields, prefix)
-        kinds = "input_text", "output_text", "text"
-        messages.append(Message(item.role, _text(item.content, kinds, prefix)))
+        message = _input_item(fields, f"input[{index}].")
+        if messages and _is_same_turn(last := messages[-1], message):
+            last.content += message.content
+            last.tool_calls = [*last.tool_calls, *message.tool_calls]
+        else:
+            messages.append(message)
     return messages
+
+
+def _input_item(fields: dict[str, Any], prefix: str) -> Message:
+    _check_type(kind := fields.get("type") or "message", _ITEM_TYPES, prefix)
+    if kind == "function_call":
+        call = _CALL.parse(fields, prefix)
+        calls = [ToolCall(call.call_id, call.name, call.arguments)]
+        return Message("assistant", "", tool_calls=calls)
+    if kind == "function_call_output":
+        result = _RESULT.parse(fields, prefix)
+        text = _text(result.output, _TEXT_TYPES, prefix)
+        return Message("tool", text, tool_call_id=result.call_id)
+    if kind == "reasoning":
+        thought = _REASONING.parse(fields, prefix)
+        text = _text(thought.content or thought.summary, ["reasoning_text", "summary_text"], prefix)
+        return Message("assistant", "", reasoning=text)
+    item = _ITEM.parse(fields, prefix)
+    return Message(item.role, _text(item.content, _TEXT_TYPES, prefix))
+
+
+def _is_same_turn(last: Message, item: Message) -> bool:
+    """Responses has an item each for a turn's reasoning, its text and its calls."""
+    if last.role != "assistant" or item.role != "assistant" or item.reasoning:
+        return False
+    return bool(item.tool_calls or last.tool_calls or not last.content)
 
 
 def _check_sizes(listed: list[dict[str, Any]], param: str) -> None:
     check_count(len(listed), param, limits.MESSAGES)
-    lists = (fields.get(key) for fields in listed for key in ("content", "tool_calls"))
+    lists = (fields.get(key) for fields in listed for key in _LISTS)
     check_parts(sum(len(each) for each in lists if isinstance(each, list)), param)
 
 
@@ -90,7 +151,7 @@ def _chat_message(fields: dict[str, Any], prefix: str) -> Message:
         role=message.role,
         content=_text(message.content, ["text"], prefix),
         name=message.name or "",
-        reasoning=message.reasoning_content or "",
+        reasoning=message.reasoning_content or message.reasoning or "",
         tool_calls=[_tool_call(call, prefix) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id or "",
     )
@@ -118,4 +179,6 @@ def _text(content: Content, kinds: Sequence[str], prefix: str) -> str:
 def _check_type(kind: object, kinds: Sequence[str], prefix: str) -> None:
     if kind not in kinds:
         shown = repr(kind[:100]) if isinstance(kind, str) else "that"
-        raise unsupported(f"{prefix}type", f"it must be {kinds[0]!r}, not {shown}")
+        raise unsupported(
+            f"{prefix}type", f"it must be {' or '.join(map(repr, kinds))}, not {shown}"
+        )

@@ -234,7 +234,7 @@ def _totals(results: Sequence[tuple[Request, object]]) -> Json:
     requests = [request for request, _ in results]
     return {
         "model": requests[0].model.name,
-        "usage": usage(requests, 0),
+        "usage": usage(requests, (0, 0)),
         "timings": timings(requests),
     }
 

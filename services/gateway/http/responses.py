@@ -1,4 +1,4 @@
-"""OpenAI's Responses, with text in and out."""
+"""OpenAI's Responses."""
 
 import secrets
 import time
@@ -11,18 +11,20 @@ from aiohttp import web
 from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.draft import Chat, Draft, Message
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
-from radixmesh.services.gateway.gateway import Gateway, new_id
-from radixmesh.services.gateway.generation import Generation, Request
+from radixmesh.services.gateway.gateway import Gateway
+from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.http import io, logprobs
 from radixmesh.services.gateway.http.completion_bodies import (
-    TOOLS_AND_STORAGE,
+    STORAGE,
     OpenAiBody,
     with_effort,
 )
 from radixmesh.services.gateway.http.messages import input_messages
+from radixmesh.services.gateway.http.response_items import Items
 from radixmesh.services.gateway.http.sampling import NAMES
 from radixmesh.services.gateway.http.schema import Json, Schema
 from radixmesh.services.gateway.http.timings import timings
+from radixmesh.services.gateway.http.tools import ToolChoice, tools_of
 from radixmesh.services.gateway.output import Output
 from radixmesh.services.gateway.sessions.records import missing
 from radixmesh.services.gateway.sessions.response import ResponseTurn
@@ -41,6 +43,9 @@ class ResponsesBody(OpenAiBody):
     chat_template_kwargs: dict[str, Any] | None = None
     previous_response_id: str | None = None
     store: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool | None = None
 
 
 class Reasoning(msgspec.Struct):
@@ -51,9 +56,7 @@ class TextOptions(msgspec.Struct):
     pass
 
 
-_BODY = Schema(
-    ResponsesBody, {**TOOLS_AND_STORAGE, "background": (False,), "truncation": ("disabled",)}
-)
+_BODY = Schema(ResponsesBody, {**STORAGE, "background": (False,), "truncation": ("disabled",)})
 _REASONING = Schema(Reasoning, {"summary": ("auto",)})
 _TEXT = Schema(TextOptions, {"format": ({"type": "text"},), "verbosity": ("medium",)})
 _NAMES = NAMES | {
@@ -63,8 +66,13 @@ _NAMES = NAMES | {
 }
 _LOGPROBS = "message.output_text.logprobs"
 _INCLUDABLE = _LOGPROBS, "reasoning.encrypted_content"
-"""The second is for reasoning items, of which there are none."""
-_STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelled"}
+"""The second lets a client send reasoning back, which it can do here as it is."""
+_STATUSES = {
+    "stop": "completed",
+    "length": "incomplete",
+    "cancelled": "cancelled",
+    "tool_calls": "completed",
+}
 
 
 def routes(gateway: Gateway) -> io.Routes:
@@ -75,7 +83,7 @@ def routes(gateway: Gateway) -> io.Routes:
             instructions, previous = int(bool(body.instructions)), body.previous_response_id
             draft.turn = turn = ResponseTurn(draft, instructions, previous, body.store)
         async with Stream(gateway, [draft]) as stream:
-            answer = Answer(body, stream.requests[0], turn)
+            answer = Answer(body, stream.choices[0], turn)
             if body.stream:
                 return await io.send_events(request, stream, answer.events, bytes, answer.failure)
             whole = await stream.whole()
@@ -117,7 +125,8 @@ def _draft(body: ResponsesBody) -> Draft:
         messages.append(Message("user", body.input))
     else:
         messages += input_messages(body.input)
-    chat = Chat(messages, with_effort(body.chat_template_kwargs, effort))
+    tools = tools_of(body.tools, body.tool_choice, body.parallel_tool_calls)
+    chat = Chat(messages, with_effort(body.chat_template_kwargs, effort), tools=tools)
     draft = body.openai_draft(chat, _NAMES, f"resp_{secrets.token_hex(16)}")
     draft.max_tokens = body.max_output_tokens
     if body.top_logprobs or _LOGPROBS in (body.include or ()):
@@ -126,21 +135,17 @@ def _draft(body: ResponsesBody) -> Draft:
 
 
 class Answer:
-    """A response with one message, which has one text."""
-
-    def __init__(self, body: ResponsesBody, request: Request, turn: ResponseTurn | None) -> None:
-        self._request = request
+    def __init__(self, body: ResponsesBody, choice: Generation, turn: ResponseTurn | None) -> None:
+        self._choice = choice
+        self._request = request = choice.request
         self._turn = turn
         if turn:
             turn.render = lambda output: self._ended(output, logprobs.entries(output.logprobs))
         self._ended_at = 0
         self._timings: Json = {}
         self._outputs: list[Output] = []
-        self._scored: list[msgspec.Raw] = []
-        """The logprobs of a stream's outputs, which its last events repeat."""
         self._numbers = count()
-        self._item_id = new_id("msg_")
-        self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
+        self._items = Items(self._event)
         model = request.model
         self._begun: Json = {
             "id": request.id,
@@ -158,16 +163,16 @@ class Answer:
             "top_logprobs": body.top_logprobs or 0,
             "metadata": body.metadata or {},
             "text": {"format": {"type": "text"}},
-            "tools": [],
-            "tool_choice": "auto",
-            "parallel_tool_calls": True,
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
             "previous_response_id": body.previous_response_id or None,
             "truncation": "disabled",
             "store": body.store is not False,
         }
 
     def whole(self, output: Output) -> Json:
-        ended = self._ended(output, self._scored or logprobs.entries(output.logprobs))
+        ended = self._ended(output, self._items.scored or logprobs.entries(output.logprobs))
         return ended | {"store": bool(self._turn and self._turn.is_stored)}
 
     def _ended(self, output: Output, scored: list[msgspec.Raw]) -> Json:
@@ -176,14 +181,13 @@ class Answer:
         self._timings = self._timings or timings([self._request])  # The same as was stored.
         request, status = self._request, _STATUSES[output.finish.reason]
         completed = status == "completed"
-        part = _part(output.text, scored)
         return self._begun | {
             "status": status,
             "completed_at": self._ended_at if completed else None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
-            "output": [self._item("completed" if completed else "incomplete", [part])],
+            "output": self._items.whole(output, scored, "completed" if completed else "incomplete"),
             "timings": self._timings,
             "usage": {
                 "input_tokens": request.prompt_tokens,
@@ -192,19 +196,24 @@ class Answer:
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": output.end,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": self._choice.reasoning_tokens},
                 "total_tokens": request.prompt_tokens + output.end,
             },
         }
 
     def events(self, generation: Generation, output: Output) -> bytes:
-        events = b"" if self._outputs else self._opening()
+        events = b""
+        if not self._outputs:
+            events = self._event("response.created", {"response": self._begun})
+            events += self._event("response.in_progress", {"response": self._begun})
         self._outputs.append(output)
-        if output.text or output.logprobs:
-            self._scored += (scored := logprobs.entries(output.logprobs))
-            delta = {"delta": output.text, "logprobs": scored}
-            events += self._event("response.output_text.delta", self._place | delta)
-        return events + self._closing(Output.join(self._outputs)) if output.finish else events
+        events += self._items.add(output, logprobs.entries(output.logprobs))
+        if output.finish:
+            last = "completed" if _STATUSES[output.finish.reason] == "completed" else "incomplete"
+            events += self._items.close(last)
+            response = self.whole(Output.join(self._outputs))
+            events += self._event(f"response.{last}", {"response": response})
+        return events
 
     def failure(self, error: ApiError) -> bytes:
         """The openai package raises for an event that has `error`, and passes over the others."""
@@ -217,37 +226,6 @@ class Answer:
         events = self._event("error", {**cause, "error": cause})
         return events + self._event("response.failed", {"response": failed})
 
-    def _opening(self) -> bytes:
-        item = {"output_index": 0, "item": self._item("in_progress", [])}
-        part = self._place | {"part": _part("", [])}
-        return (
-            self._event("response.created", {"response": self._begun})
-            + self._event("response.in_progress", {"response": self._begun})
-            + self._event("response.output_item.added", item)
-            + self._event("response.content_part.added", part)
-        )
-
-    def _closing(self, output: Output) -> bytes:
-        response: Any = self.whole(output)
-        (item,) = response["output"]
-        (part,) = item["content"]
-        text = {"text": part["text"], "logprobs": part["logprobs"]}
-        last = "completed" if response["status"] == "completed" else "incomplete"
-        return (
-            self._event("response.output_text.done", self._place | text)
-            + self._event("response.content_part.done", self._place | {"part": part})
-            + self._event("response.output_item.done", {"output_index": 0, "item": item})
-            + self._event(f"response.{last}", {"response": response})
-        )
-
-    def _item(self, status: str, content: list[Json]) -> Json:
-        message = {"id": self._item_id, "type": "message", "role": "assistant"}
-        return {**message, "status": status, "content": content}
-
     def _event(self, kind: str, fields: dict[str, Any]) -> bytes:
         data = {"type": kind, "sequence_number": next(self._numbers), **fields}
         return f"event: {kind}\n".encode() + io.event(data)
-
-
-def _part(text: str, scored: list[msgspec.Raw]) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": scored}

@@ -20,7 +20,8 @@ _ALWAYS_NEUTRAL: Neutral = {"custom_params": ({},)}
 _INSTEAD = {
     "json_schema regex ebnf structural_tag response_format format guided_json guided_regex "
     "guided_choice guided_grammar": "output cannot be constrained; ask for the form in the prompt",
-    "tools tool_choice functions function_call": "describe the tools in the prompt",
+    "functions function_call": "use tools and tool_choice",
+    "tools tool_choice": "send a chat to /v1/chat/completions or /v1/responses",
     "image_data video_data audio_data audio modalities": "prompts and output are only text",
     "lora_path": "merge the adapter into the checkpoint, and serve that",
     "session_id": "open a session with /open_session, and name it in session_params",

@@ -12,6 +12,7 @@ from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.http import io, schema
 from radixmesh.services.gateway.http.completion_bodies import with_effort
 from radixmesh.services.gateway.http.messages import chat_messages
+from radixmesh.services.gateway.http.tools import ToolChoice, tools_of
 
 
 class TokenizeBody(msgspec.Struct):
@@ -22,6 +23,8 @@ class TokenizeBody(msgspec.Struct):
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = None
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -68,10 +71,11 @@ def routes(gateway: Gateway) -> io.Routes:
 
 def _prompts(body: TokenizeBody) -> list[Prompt]:
     variables = with_effort(body.chat_template_kwargs, body.reasoning_effort)
+    tools, go_on = tools_of(body.tools, body.tool_choice, None), bool(body.continue_final_message)
     if body.messages is not None and body.prompt is None:
-        return [Chat(chat_messages(body.messages), variables, bool(body.continue_final_message))]
+        return [Chat(chat_messages(body.messages), variables, go_on, tools)]
     if body.prompt is None or body.messages is not None:
         raise invalid("prompt", "or messages is needed, and only one of them")
-    if variables or body.continue_final_message:
+    if variables or go_on or tools:
         raise invalid("prompt", "is no chat: the template's options need messages")
     return [*schema.split_prompts(body.prompt, "prompt")] if body.prompt != [] else []

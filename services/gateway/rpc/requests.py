@@ -26,6 +26,7 @@ from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsuppo
 from radixmesh.services.gateway.prompts import json_object
 from radixmesh.services.gateway.rpc.wire import check_values
 from radixmesh.services.gateway.sessions.turn import SessionTurn
+from radixmesh.services.gateway.tools import Function, Mode, Tools, check_tool_count
 from radixmesh.v1 import inference_pb2 as pb
 
 Parsed = TypeVar("Parsed", bound=protobuf.Message)
@@ -44,6 +45,14 @@ NAMES = {
     "hidden_states": "output.hidden_states",
     "prompt_hidden_states": "output.prompt_hidden_states",
     "template_args": "chat.template_args_json",
+    "tools": "chat.tools",
+    "tool_choice": "chat.tool_choice",
+}
+_TOOL_MODES: dict[int, Mode] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
 }
 _STOPPING = {"strings": "stop", "patterns": "stop_patterns", "token_ids": "stop_token_ids"}
 _FIELDS = pb.GenerateRequest.DESCRIPTOR.fields_by_name
@@ -174,7 +183,10 @@ def _walk(message: protobuf.Message) -> Iterator[protobuf.Message]:
 def _resume(resume: pb.Resume) -> Resume:
     if len(resume.choices) > limits.CHOICES:
         raise invalid("resume.choices", f"may have {limits.CHOICES} entries")
-    choices = [Received(each.index, each.token_ids, each.finished) for each in resume.choices]
+    choices = [
+        Received(each.index, each.token_ids, each.finished, each.reasoning_tokens)
+        for each in resume.choices
+    ]
     counts = resume.prompt_logprobs_received, resume.prompt_hidden_states_received
     return Resume(resume.token, choices, *counts)
 
@@ -193,9 +205,6 @@ def _embeddings(matrix: pb.Matrix) -> Embeddings:
 
 
 def _chat(chat: pb.Chat) -> Chat:
-    choice = chat.tool_choice
-    if chat.tools or choice.name or choice.mode > pb.TOOL_MODE_NONE:
-        raise _lacking("chat.tools" if chat.tools else "chat.tool_choice", "tools")
     check_count(len(chat.messages), "chat.messages", limits.MESSAGES)
     check_parts(sum(len(each.parts) + len(each.tool_calls) for each in chat.messages), "chat")
     messages = [
@@ -212,7 +221,23 @@ def _chat(chat: pb.Chat) -> Chat:
         for each in chat.messages
     ]
     template_args = json_object(chat.template_args_json, NAMES["template_args"])
-    return Chat(messages, template_args, chat.continue_final_message)
+    tools = _tools(chat) if chat.tools or chat.HasField("tool_choice") else None
+    separate = chat.separate_reasoning or not chat.HasField("separate_reasoning")
+    return Chat(messages, template_args, chat.continue_final_message, tools, separate)
+
+
+def _tools(chat: pb.Chat) -> Tools:
+    check_tool_count(len(chat.tools), "chat.tools")
+    functions = []
+    for index, tool in enumerate(chat.tools):
+        parameters = json_object(tool.parameters_json, f"chat.tools[{index}].parameters_json")
+        functions.append(Function(tool.name, tool.description, parameters, tool.strict))
+    parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    if (choice := chat.tool_choice).HasField("name"):
+        return Tools(functions, "required", choice.name, parallel)
+    if choice.mode not in _TOOL_MODES:
+        raise invalid("chat.tool_choice", f"has the mode {choice.mode}, which is not known here")
+    return Tools(functions, _TOOL_MODES[choice.mode], None, parallel)
 
 
 def _joined(parts: Sequence[pb.Part], kind: str) -> str:

@@ -15,6 +15,7 @@ _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
     "cancelled": pb.FINISH_REASON_CANCELLED,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 _LIMITS = pb.Limits(
     choices=limits.CHOICES,
@@ -26,6 +27,7 @@ _LIMITS = pb.Limits(
     logit_biases=limits.LOGIT_BIASES,
     messages=limits.MESSAGES,
     inputs=limits.INPUTS,
+    tools=limits.TOOLS,
     request_bytes=limits.GRPC_MESSAGE_BYTES,
 )
 
@@ -123,7 +125,9 @@ def _write_chunk(response: pb.GenerateResponse, generation: Generation, output: 
     chunk = response.chunks.add(token_offset=output.offset, token_ids=output.token_ids)
     if generation.index:
         chunk.index = generation.index
-    if output.text:
+    if output.deltas:
+        chunk.deltas.extend([delta.to_proto() for delta in output.deltas])
+    elif output.text:
         chunk.deltas.add(text=output.text)
     if output.logprobs:
         chunk.logprobs.extend(map(_logprob, output.logprobs))
@@ -132,6 +136,7 @@ def _write_chunk(response: pb.GenerateResponse, generation: Generation, output: 
         _write_matrix(chunk.hidden_states, output.hidden_states, width)
     if finish := output.finish:
         chunk.finish.reason = _FINISH_REASONS[finish.reason]
+        chunk.finish.reasoning_tokens = generation.reasoning_tokens
         if isinstance(finish.matched, str):
             chunk.finish.string = finish.matched
         elif finish.matched is not None:
@@ -143,6 +148,7 @@ def _write_end(response: pb.GenerateResponse, request: Request) -> None:
     usage.prompt = request.prompt_tokens
     usage.cached = request.cached_tokens
     usage.output = request.output_tokens
+    usage.reasoning = request.reasoning_tokens
     write_timings(response.timings, request)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from radixmesh.arrays import unpack
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.deltas import text_of
 from radixmesh.services.gateway.draft import Chat, Message, ToolCall
 from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.output import Output
 from radixmesh.stored.v1.records_pb2 import Node, Session
 from radixmesh.v1 import inference_pb2 as pb
 from radixmesh.v1.sessions_pb2 import Turn
@@ -72,8 +74,11 @@ def token_turn(id: str, ids: bytes) -> Turn:
     return Turn(id=id, input_tokens=pb.Tokens(ids=unpack(ids).tolist()))
 
 
-def add_reply(turn: Turn, text: str) -> None:
-    turn.output_messages.add(role="assistant", parts=[pb.Part(text=text)])
+def add_reply(turn: Turn, output: Output) -> None:
+    """`output` is the whole answer."""
+    calls = [ToolCall(d.id, d.name, d.text) for d in output.deltas if d.kind == "call"]
+    reasoning = text_of(output.deltas, "reasoning")
+    turn.output_messages.append(_to_stored(Message("assistant", output.text, "", reasoning, calls)))
 
 
 def same_input(one: Turn, other: Turn) -> bool:

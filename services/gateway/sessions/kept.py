@@ -7,6 +7,7 @@ from functools import partial
 
 from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextSequence
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.deltas import Delta, merged, text_of
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation, Request
 from radixmesh.services.gateway.output import Finish, Logprob, Output
@@ -37,6 +38,7 @@ class KeptGeneration(Generation):
         self._hides_text, order.options.skip_text = order.options.skip_text, False
         order.options.tell_replayed_text = True
         self._texts: list[str] = []
+        self._deltas: list[Delta] = []
         self._logprobs: list[Logprob] | None = [] if keeps_logprobs else None
         self._last: TextChunk | None = None
 
@@ -44,8 +46,13 @@ class KeptGeneration(Generation):
         if chunk.replayed_text:
             self._texts = [chunk.replayed_text]
         self._texts.append(chunk.text)
+        if self.is_parsed:
+            self._deltas = [*map(Delta.of, chunk.replayed_deltas[:])] or self._deltas
+            self._deltas += map(Delta.of, chunk.deltas[:])
+            self.reasoning_tokens = chunk.reasoning_tokens
         if self._hides_text:
             chunk.text = ""
+            del chunk.deltas[:]
         if self._logprobs is not None:
             self._logprobs += map(Logprob.of, chunk.logprobs)
         if not chunk.HasField("ended"):
@@ -59,8 +66,10 @@ class KeptGeneration(Generation):
         if not self._started:
             self._start(self._last)
         self.request.finished_seconds = self.request.seconds  # for what is stored
-        text, logprobs = "".join(self._texts), self._logprobs or ()
-        whole = Output(0, self.token_ids[:], text, logprobs, finish=finish)
+        text, logprobs = "".join(self._texts) or text_of(self._deltas), self._logprobs or ()
+        whole = Output(
+            0, self.token_ids[:], text, logprobs, finish=finish, deltas=merged(self._deltas)
+        )
         _storing.add(task := asyncio.create_task(self._store(whole)))
         task.add_done_callback(partial(self._stored, self._last, finish))
 

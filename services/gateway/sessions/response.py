@@ -70,7 +70,7 @@ class ResponseTurn:
     async def _keep(self, generation: Generation, output: Output) -> None:
         record = self._records.new(self._draft.tenant.name, generation.request.id, None)
         record.response.CopyFrom(self._response)
-        history.add_reply(record.response.turn, output.text)
+        history.add_reply(record.response.turn, output)
         record.response.object_json = await bulk.write(
             bulk.numbers_in([(generation, output)]),
             lambda: msgspec.json.encode(self.render(output)),

@@ -208,7 +208,7 @@ class SessionTurn:
         if self._is_aside:
             return
         if (turn := self._node.turn).input_messages:
-            history.add_reply(turn, output.text)
+            history.add_reply(turn, output)
         else:
             turn.output_tokens.CopyFrom(pb.Tokens(ids=output.token_ids))
         async with (
