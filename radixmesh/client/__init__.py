@@ -6,6 +6,7 @@ from radixmesh.client.errors import InvalidRequestError, RadixmeshError
 from radixmesh.client.requests import Embeddings, Input, Message, Options, Prompt, Request
 from radixmesh.client.results import Choice, Chunk, Result
 from radixmesh.client.sync import Client, Stream
+from radixmesh.client.tools import ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -23,5 +24,6 @@ __all__ = [
     "Request",
     "Result",
     "Stream",
+    "ToolCall",
     "Update",
 ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict, Unpack
 
 from radixmesh.client.errors import RadixmeshError, invalid
+from radixmesh.client.tools import ToolCall, to_call, to_choice, to_tool
 from radixmesh.v1 import inference_pb2 as pb
 from radixmesh.v1 import sessions_pb2
 
@@ -21,8 +22,11 @@ class Message(TypedDict):
     """One turn of a chat, in OpenAI's shape."""
 
     role: str
-    content: str | Sequence[TextPart]
+    content: str | Sequence[TextPart] | None
     name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[Sequence[ToolCall | Mapping[str, Any]]]
+    tool_call_id: NotRequired[str]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Embeddings:
     rows: Sequence[Sequence[float]]
 
 
-Prompt = str | Sequence[int] | Sequence[Message] | Sequence[Mapping[str, str]] | Embeddings
+Prompt = str | Sequence[int] | Sequence[Message] | Sequence[Mapping[str, Any]] | Embeddings
 """A text, token ids, a chat or embeddings. Arrays and tensors may stand for lists."""
 
 Input = str | Sequence[int] | tuple[str, str]
@@ -79,6 +83,11 @@ class Options(TypedDict, total=False):
 
     template_args: Mapping[str, Any] | None
     continue_final_message: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    """Each has a name, and may have a description, parameters (a JSON Schema) and strict."""
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    separate_reasoning: bool | None
 
     session: str | None
     """A session's id. The prompt is then only what is new."""
@@ -103,6 +112,10 @@ FIELDS = {
     "logprob_token_ids": "logprobs.token_ids",
     "template_args": "chat.template_args_json",
     "continue_final_message": "chat.continue_final_message",
+    "tools": "chat.tools",
+    "tool_choice": "chat.tool_choice",
+    "parallel_tool_calls": "chat.parallel_tool_calls",
+    "separate_reasoning": "chat.separate_reasoning",
     "session": "session.id",
     "expected_turn": "session.expected_turn",
     "turn_id": "session.turn_id",
@@ -213,14 +226,19 @@ def _matrix(rows: list[Sequence[float]]) -> pb.Matrix:
 
 
 def _message(message: Any) -> pb.ChatMessage:
-    match message:
-        case {"role": role, "content": content, **rest}:
-            name: Any = rest.pop("name", None)
-            if given := [key for key, value in rest.items() if value is not None]:
-                raise ValueError(f"a message's {given[0]} is not supported")
-            parts = [content] if isinstance(content, str) else map(_text_of, content or ())
-            return pb.ChatMessage(role=role, name=name, parts=[pb.Part(text=p) for p in parts])
-    raise ValueError("each message needs a role and content")
+    rest = dict(message) if isinstance(message, Mapping) else {}
+    if "role" not in rest or not ("content" in rest or rest.get("tool_calls")):
+        raise ValueError("each message needs a role and content")
+    made = pb.ChatMessage(**{key: rest.pop(key, None) for key in ("role", "name", "tool_call_id")})
+    made.tool_calls.extend(map(to_call, rest.pop("tool_calls", None) or ()))
+    if reasoning := rest.pop("reasoning_content", None):
+        made.parts.add(reasoning=reasoning)
+    content = rest.pop("content", None)
+    for text in [content] if isinstance(content, str) else map(_text_of, content or ()):
+        made.parts.add(text=text)
+    if given := [key for key, value in rest.items() if value is not None]:
+        raise ValueError(f"a message's {given[0]} is not supported")
+    return made
 
 
 def _text_of(part: Any) -> str:
@@ -238,6 +256,10 @@ def _value(name: str, value: Any) -> Any:
             return {int(key) if isinstance(key, str) else key: by for key, by in value.items()}
         case "template_args", _:
             return json.dumps(dict(value))
+        case "tools", _:
+            return [to_tool(tool) for tool in value]
+        case "tool_choice", _:
+            return to_choice(value)
         case "logprobs", True:
             return {}
         case "logprobs", _:

@@ -1,8 +1,10 @@
 """A request's output, put together from its responses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from radixmesh.client.errors import cut_off
+from radixmesh.client.requests import Message
+from radixmesh.client.tools import ToolCall
 from radixmesh.v1 import inference_pb2 as pb
 
 _REASONS = {
@@ -21,14 +23,36 @@ class Chunk:
     logprobs: list[pb.TokenLogprob] = field(default_factory=list)
     hidden_states: list[list[float]] = field(default_factory=list)
     finish_reason: str | None = None
-    """At the choice's end: "stop", "length", "cancelled", or one that a later server adds."""
+    """At the choice's end: "stop", "length", "tool_calls", "cancelled", or one that is newer."""
     matched: str | int | None = None
     """The stop string or token."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Choice(Chunk):
     """All chunks of one choice, joined."""
+
+    reasoning_tokens: int = 0
+    """Known once it has finished."""
+
+    @property
+    def message(self) -> Message:
+        """The assistant's turn, to add to the chat."""
+        message = Message(role="assistant", content=self.text)
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclass(slots=True)
@@ -51,6 +75,18 @@ class Result:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> Message:
+        return self.choices[0].message
 
     @property
     def token_ids(self) -> list[int]:
@@ -99,8 +135,12 @@ def resume(request: pb.GenerateRequest, result: Result) -> None:
         )
     )
     for each in result.choices:
-        finished = each.finish_reason is not None
-        request.resume.choices.add(index=each.index, token_ids=each.token_ids, finished=finished)
+        request.resume.choices.add(
+            index=each.index,
+            token_ids=each.token_ids,
+            finished=each.finish_reason is not None,
+            reasoning_tokens=each.reasoning_tokens,
+        )
 
 
 def check_done(result: Result) -> None:
@@ -114,19 +154,35 @@ def _add_chunk(choices: list[Choice], message: pb.Chunk) -> Chunk:
     choice = choices[message.index]
     if message.token_offset != len(choice.token_ids):
         raise cut_off(f"token {message.token_offset} came in place of {len(choice.token_ids)}")
-    text = "".join([delta.text for delta in message.deltas])
-    chunk = Chunk(message.index, text, list(message.token_ids), list(message.logprobs))
+    chunk = Chunk(message.index, "", list(message.token_ids), list(message.logprobs))
+    for delta in message.deltas:
+        if text := delta.text:
+            chunk.text += text
+        elif delta.HasField("tool_call"):
+            _add_call(choice, chunk, delta.tool_call)
+        else:
+            chunk.reasoning += delta.reasoning
     if message.HasField("hidden_states"):
         chunk.hidden_states = _rows(message.hidden_states)
     if message.HasField("finish"):
         kind = message.finish.WhichOneof("matched")
         chunk.finish_reason = choice.finish_reason = _REASONS.get(message.finish.reason, "unknown")
         chunk.matched = choice.matched = getattr(message.finish, kind) if kind else None
-    choice.text += text
+        choice.reasoning_tokens = message.finish.reasoning_tokens
+    choice.text += chunk.text
+    choice.reasoning += chunk.reasoning
     choice.token_ids += chunk.token_ids
     choice.logprobs += chunk.logprobs
     choice.hidden_states += chunk.hidden_states
     return chunk
+
+
+def _add_call(choice: Choice, chunk: Chunk, delta: pb.ToolCallDelta) -> None:
+    chunk.tool_calls.append(call := ToolCall(delta.index, delta.id, delta.name, delta.arguments))
+    if call.index < len(choice.tool_calls):
+        choice.tool_calls[call.index].arguments += call.arguments
+    else:
+        choice.tool_calls.append(replace(call))
 
 
 def _rows(matrix: pb.Matrix) -> list[list[float]]:

@@ -176,9 +176,12 @@ class Client:
         add_special_tokens: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        chat = Options(template_args=template_args, continue_final_message=continue_final_message)
+        chat = Options(
+            template_args=template_args, continue_final_message=continue_final_message, tools=tools
+        )
         request = requests.tokenizing(prompt, add_special_tokens, chat)
         return list(self._call("Tokenize", request, timeout).tokens.ids)
 

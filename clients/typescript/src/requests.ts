@@ -3,12 +3,18 @@
 import { randomUUID } from "node:crypto";
 import { invalid, RadixmeshError } from "./errors.js";
 import * as pb from "./generated/radixmesh/v1/inference.js";
+import { toCall, toChoice, toTool } from "./tools.js";
+import type { EarlierCall, Tool, ToolChoice } from "./tools.js";
 
 /** One turn of a chat, in OpenAI's shape. */
 export interface Message {
   role: string;
-  content: string | readonly { type: "text"; text: string }[];
+  /** A turn that calls tools needs none. */
+  content?: string | readonly { type: "text"; text: string }[] | null;
   name?: string;
+  reasoning_content?: string;
+  tool_calls?: readonly EarlierCall[];
+  tool_call_id?: string;
 }
 
 export type TokenIds = readonly number[] | Int32Array | Uint32Array;
@@ -59,6 +65,10 @@ export interface Options {
 
   templateArgs?: Readonly<Record<string, unknown>>;
   continueFinalMessage?: boolean;
+  tools?: readonly Tool[];
+  toolChoice?: ToolChoice;
+  parallelToolCalls?: boolean;
+  separateReasoning?: boolean;
 
   /** A session's id. The prompt is then only what is new. */
   session?: string;
@@ -110,6 +120,10 @@ const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) =
   promptHiddenStates: (promptHiddenStates) => ({ output: { promptHiddenStates } }),
   templateArgs: (args) => ({ chat: { templateArgsJson: JSON.stringify(object(args)) } }),
   continueFinalMessage: (wanted) => (wanted ? { chat: { continueFinalMessage: true } } : {}),
+  tools: (tools) => ({ chat: { tools: tools.map(toTool) } }),
+  toolChoice: (choice) => ({ chat: { toolChoice: toChoice(choice) } }),
+  parallelToolCalls: (parallelToolCalls) => ({ chat: { parallelToolCalls } }),
+  separateReasoning: (separateReasoning) => ({ chat: { separateReasoning } }),
   session: (id) => ({ session: { id: string(id) } }),
   expectedTurn: (expectedTurn) => ({ session: { expectedTurn } }),
   turnId: (turnId) => ({ session: { turnId } }),
@@ -136,15 +150,22 @@ export function generation(prompt: Prompt, options: Options): Buffer {
 
 export function tokenizing(
   prompt: string | readonly Message[],
-  options: Pick<Options, "templateArgs" | "continueFinalMessage"> & { addSpecialTokens?: boolean },
+  options: Pick<Options, "templateArgs" | "continueFinalMessage" | "tools"> & {
+    addSpecialTokens?: boolean;
+  },
 ): Buffer {
-  const { addSpecialTokens, templateArgs, continueFinalMessage } = options;
+  const { addSpecialTokens, templateArgs, continueFinalMessage, tools } = options;
   const { text, chat } = blaming("prompt", () => toInput(prompt));
-  if (!chat && (templateArgs || continueFinalMessage))
+  if (!chat && (templateArgs || continueFinalMessage || tools))
     throw invalid("prompt", "must be a chat for these options");
   return encode("prompt", pb.TokenizeRequest, () => ({
     text,
-    chat: chat && { ...chat, continueFinalMessage, templateArgsJson: JSON.stringify(templateArgs) },
+    chat: chat && {
+      ...chat,
+      continueFinalMessage,
+      tools: tools?.map(toTool),
+      templateArgsJson: JSON.stringify(templateArgs),
+    },
     addSpecialTokens,
   }));
 }
@@ -184,17 +205,25 @@ function toInput(prompt: Prompt): Fields {
   return { chat: { messages: (items as Message[]).map(toMessage) } };
 }
 
-function toMessage({ role, content, name, ...rest }: Message): pb.DeepPartial<pb.ChatMessage> {
+function toMessage(message: Message): pb.DeepPartial<pb.ChatMessage> {
+  const { role, content, name, reasoning_content, tool_calls, tool_call_id, ...rest } = message;
   const [unknown] = Object.entries(rest).filter(
     ([, value]) => value !== undefined && value !== null,
   );
   if (unknown) throw new Error(`a message's ${unknown[0]} is not supported`);
-  if (role === undefined || content === undefined)
+  if (role === undefined || (content === undefined && !tool_calls?.length))
     throw new Error("each message needs a role and content");
   const parts = typeof content === "string" ? [{ type: "text", text: content }] : (content ?? []);
   if (parts.some((part) => part.type !== "text"))
     throw new Error("a message's parts must be of the type 'text'");
-  return { role, name, parts: parts.map(({ text }) => ({ text })) };
+  const thought = reasoning_content ? [{ reasoning: reasoning_content }] : [];
+  return {
+    role,
+    name,
+    parts: [...thought, ...parts.map(({ text }) => ({ text }))],
+    toolCalls: tool_calls?.map(toCall),
+    toolCallId: tool_call_id,
+  };
 }
 
 /** A Map has no entries for protobuf or JSON to see, and would ask for nothing. */

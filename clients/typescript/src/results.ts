@@ -2,23 +2,30 @@
 
 import { cutOff } from "./errors.js";
 import * as pb from "./generated/radixmesh/v1/inference.js";
+import type { Message } from "./requests.js";
+import type { ToolCall } from "./tools.js";
 
 /** The next tokens of one choice. Where one chunk ends and the next begins means nothing. */
 export interface Chunk {
   /** Which of the n choices this is. */
   index: number;
   text: string;
+  reasoning: string;
+  toolCalls: ToolCall[];
   tokenIds: number[];
   logprobs: pb.TokenLogprob[];
   hiddenStates: number[][];
-  /** At the choice's end: "stop", "length", "cancelled", or one that a later server adds. */
+  /** At the choice's end: "stop", "length", "tool_calls", "cancelled", or one that is newer. */
   finishReason?: string;
   /** The stop string or token. */
   matched?: string | number;
 }
 
 /** All chunks of one choice, joined. */
-export type Choice = Chunk;
+export interface Choice extends Chunk {
+  /** Known once it has finished. */
+  reasoningTokens: number;
+}
 
 /** All that has come for one request. The getters are those of the first choice. */
 export class Result {
@@ -37,6 +44,29 @@ export class Result {
 
   get text(): string {
     return this.choices[0].text;
+  }
+
+  get reasoning(): string {
+    return this.choices[0].reasoning;
+  }
+
+  get toolCalls(): ToolCall[] {
+    return this.choices[0].toolCalls;
+  }
+
+  /** The assistant's turn, to add to the chat. */
+  get message(): Message {
+    const calls = this.toolCalls.map(({ id, name, arguments: text }) => ({
+      id,
+      type: "function" as const,
+      function: { name, arguments: text },
+    }));
+    return {
+      role: "assistant",
+      content: this.text,
+      ...(this.reasoning && { reasoning_content: this.reasoning }),
+      ...(calls.length > 0 && { tool_calls: calls }),
+    };
   }
 
   get tokenIds(): number[] {
@@ -84,8 +114,9 @@ export function resumed(request: Buffer, result: Result): Buffer {
   if (!result.started) return request;
   const resume = {
     token: Buffer.from(result.resumeToken),
-    choices: result.choices.map(({ index, tokenIds, finishReason }) => ({
+    choices: result.choices.map(({ index, tokenIds, finishReason, reasoningTokens }) => ({
       index,
+      reasoningTokens,
       tokenIds,
       finished: finishReason !== undefined,
     })),
@@ -107,6 +138,8 @@ function addChunk(choices: Choice[], message: pb.Chunk): Chunk {
   const chunk: Chunk = {
     index,
     text,
+    reasoning: message.deltas.map((delta) => delta.reasoning ?? "").join(""),
+    toolCalls: message.deltas.flatMap((delta) => delta.toolCall ?? []),
     tokenIds,
     logprobs,
     hiddenStates: rows(message.hiddenStates),
@@ -115,8 +148,13 @@ function addChunk(choices: Choice[], message: pb.Chunk): Chunk {
     const reason = pb.FinishReason[finish.reason] ?? "unknown";
     chunk.finishReason = choice.finishReason = reason.replace("FINISH_REASON_", "").toLowerCase();
     chunk.matched = choice.matched = finish.string ?? finish.tokenId;
+    choice.reasoningTokens = finish.reasoningTokens;
   }
   choice.text += text;
+  choice.reasoning += chunk.reasoning;
+  for (const part of chunk.toolCalls) {
+    (choice.toolCalls[part.index] ??= { ...part, arguments: "" }).arguments += part.arguments;
+  }
   append(choice.tokenIds, tokenIds);
   append(choice.logprobs, logprobs);
   append(choice.hiddenStates, chunk.hiddenStates);
@@ -124,7 +162,16 @@ function addChunk(choices: Choice[], message: pb.Chunk): Chunk {
 }
 
 function emptyChoice(index: number): Choice {
-  return { index, text: "", tokenIds: [], logprobs: [], hiddenStates: [] };
+  return {
+    index,
+    text: "",
+    reasoning: "",
+    reasoningTokens: 0,
+    toolCalls: [],
+    tokenIds: [],
+    logprobs: [],
+    hiddenStates: [],
+  };
 }
 
 function rows(matrix: pb.Matrix | undefined): number[][] {
