@@ -143,14 +143,13 @@ def tenant_label(name: str) -> str:
     return name or "(default)"
 
 
-def merge(pages: Iterable[bytes], without: bytes | None = None) -> bytes:
-    """One page, which has each family once, and none whose name begins with `without`."""
+def merge(pages: Iterable[bytes]) -> bytes:
+    """One page, which has each family once."""
     families: dict[bytes, list[bytes]] = {}
     for page in pages:
         for family in (b"\n" + page.rstrip()).split(b"\n# HELP ")[1:]:
             help, kind, *samples = family.split(b"\n", 2)
-            if not (without and help.startswith(without)):
-                families.setdefault(kind, [b"# HELP " + help, kind]).extend(samples)
+            families.setdefault(kind, [b"# HELP " + help, kind]).extend(samples)
     return b"".join(line + b"\n" for family in families.values() for line in family)
 
 

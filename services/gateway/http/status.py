@@ -78,8 +78,6 @@ class StatusApi:
 
     async def series(self, request: web.BaseRequest) -> web.Response:
         page = await metrics.process.scrape()
-        if self._settings.tenants_file:  # Anyone may read this, and tenants are strangers.
-            page = metrics.merge([page], without=b"radixmesh_tenant_")
         return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def health_generate(self, request: web.BaseRequest) -> web.Response:
