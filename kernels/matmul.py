@@ -122,19 +122,21 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
 
 def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling | None:
     """A program takes all rows, so that the weight is read once."""
-    if gated and 224 < rows <= 256 and 2 * n > PROCESSORS * TALL.n:
+    tiles = triton.cdiv(n, 64)
+    if gated and 192 < rows <= 256 and 2 * n > PROCESSORS * TALL.n:
         return TALL
-    if rows > 192 or (rows > 128 and not gated and k < 2 * n):
+    if rows > 192 or (rows > 128 and not gated and (k < 2 * n if in_parts else tiles > PROCESSORS)):
         return None
     m = max(1 << rows.bit_length() - 1, 16)
     more = max(triton.next_power_of_2(rows - m), 16) if rows > m else 0
     m, more = (2 * m, 0) if more == m else (m, more)
-    tiles = triton.cdiv(n, 64)
     if tiles <= PROCESSORS:
-        room, block_n, block_k = _SHARED_BYTES, 64, 256 if rows <= 64 else 128
+        room, block_n = _SHARED_BYTES, 64
+        block_k = 256 if rows <= 64 else 128 if rows <= (160 if in_parts else 128) else 64
     else:  # Two programs share a processor, so that one reads while the other starts or ends.
-        room, block_n, block_k = _SHARED_BYTES // 2, *((64, 128) if rows <= 64 else (128, 64))
-    stages = min(room // (2 * (m + more + block_n) * block_k), 5)
+        room, block_n = _SHARED_BYTES // 2, 64 if rows <= 96 else 128
+        block_k = 128 if rows <= 64 else 64
+    stages = min(room // (2 * (m + more + block_n) * block_k), 8 if block_k == 64 else 5)
     warps = 8 if block_n * (m + more) > 128 * 128 else 4
     parts = _parts(tiles) if in_parts else 1
     return Tiling(m, block_n, block_k, warps, stages if stages > 2 else 5, parts, more)
@@ -153,7 +155,10 @@ def matmul(
     weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **OVERLAP}
     if tiling == TALL:
-        _tall_matmul[(PROCESSORS,)](out, x_tiles, weight_tiles, bias, m, n, k, gated, **options)
+        # With equal shares, no last round leaves the memory idle for want of programs.
+        tiles = triton.cdiv(m, TALL.m) * triton.cdiv(n, TALL.n)
+        programs = triton.cdiv(tiles, 2) if PROCESSORS < tiles < 2 * PROCESSORS else PROCESSORS
+        _tall_matmul[(programs,)](out, x_tiles, weight_tiles, bias, m, n, k, gated, **options)
         return out
     more_tiles = TensorDescriptor.from_tensor(x, [tiling.more, tiling.k]) if tiling.more else None
     part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k

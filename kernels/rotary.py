@@ -41,7 +41,7 @@ def _rotate_and_store(
     if query_gains is not None:
         gains = tl.where(is_query, query_gains, key_gains) + d
         low_gain, high_gain = tl.load(gains, d < HALF), tl.load(gains + HALF, d < HALF)
-    await_inputs()
+    await_inputs(EARLY=True)  # Attention can get ready on processors that the product leaves idle.
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + d
     raw_low, raw_high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)

@@ -9,14 +9,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from radixmesh.kernels.draws import DRAW_WORDS, GREEDY_BELOW, MULTIPLIERS
-from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.launch import INTERPRETED, OVERLAP, await_inputs
 
 _DRAW_WORDS = tl.constexpr(DRAW_WORDS)
 _GREEDY_BELOW = tl.constexpr(GREEDY_BELOW)
 _FIRST, _SECOND, _THIRD = map(tl.constexpr, MULTIPLIERS)
 _BLOCK = 4096
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def _log(x):
+    """The GPU's own instruction, which is off by up to 2^-21 near 1, and halves a scan's time."""
+    return tl.log(x) if _INTERPRETED else libdevice.fast_logf(x)
 
 
 @triton.jit
@@ -27,7 +35,7 @@ def _gumbel(draw, tokens):
     bits = (bits ^ bits >> 15) * tl.full((), _THIRD, tl.uint32)
     bits ^= bits >> 16
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -tl.log(tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3))), -tl.log(1 - u)))
+    return -_log(tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3))), -_log(1 - u)))
 
 
 @triton.jit

@@ -32,7 +32,7 @@ def pretend(capability):
 
 def main():
     pretend(int(sys.argv[1]))
-    from radixmesh.kernels import attention, attention_hopper, matmul
+    from radixmesh.kernels import attention, attention_hopper, matmul, rotary, sampling
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -44,6 +44,8 @@ def main():
     (attention_hopper if attention_hopper.suits(arguments[2]) else attention).attend_wide(
         *arguments
     )
+    rotary.rotate_and_store(*arguments[1:3], empty(4, 128, dtype=torch.float32), ints, ints, None)
+    sampling.sample(ints, ints, empty(4, 9000), ints)
     for rows, outputs in (48, 6144), (192, 28672), (1024, 6144):
         weight = empty(outputs, 4096)
         if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):

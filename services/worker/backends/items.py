@@ -1,6 +1,7 @@
 """Dividing a step's attention into the items that the kernels work through."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ _MAX_SPLITS = 32
 """One program merges a row's parts, so more of them would take longer than they save."""
 
 _NO_ITEMS = np.zeros((0, ITEM_WORDS), np.int32)
+_Keys = TypeVar("_Keys", int, Ints)
 
 
 @dataclass
@@ -100,9 +102,8 @@ class Divider:
         if not len(slots):
             return _NO_ITEMS, shared
         keys = ends - covered
-        split = max(int(keys.sum()) // self.narrow_at_once, int(keys.max()) // _MAX_SPLITS)
-        split = (split // _NARROW_BLOCK + 1) * _NARROW_BLOCK
-        splits = (keys + (split - 1)) // split
+        lengths = self._lengths(keys)
+        splits = (keys - 1) // lengths + 1
         parts = shared + splits
         first_parts = parts.cumsum(dtype=np.int32) - parts
         rows = np.arange(len(slots), dtype=np.int32)
@@ -111,8 +112,26 @@ class Divider:
         items = np.array(columns).repeat(splits, axis=1)
         if items.shape[1] > len(slots):
             index = ragged_range(np.zeros(len(slots), np.int32), splits)
-            items[2] += index * split
-            items[3] = np.minimum(items[2] + split, items[3])
+            lengths = lengths.repeat(splits)
+            items[2] += index * lengths
+            items[3] = np.minimum(items[2] + lengths, items[3])
             items[4] += index
         # The longest go first, so that the last programs end together.
         return items.T[(items[2] - items[3]).argsort()], first_parts
+
+    def _lengths(self, keys: Ints) -> Ints:
+        """The most keys in an item, for each row."""
+        rows, at_once = len(keys), self.narrow_at_once
+        length = _whole_blocks(max(int(keys.sum()) // at_once, int(keys.max()) // _MAX_SPLITS))
+        lengths = np.full(rows, length, np.int32)
+        if rows > at_once and 0 < (spill := rows % at_once) <= at_once // 2:
+            # The shortest rows run last, and so few could not keep the memory busy unless cut.
+            room = self.most_narrow(rows) - rows - int(((keys - 1) // length).sum())
+            pieces = min(at_once // spill, 1 + room // spill, 4)
+            last = keys.argpartition(spill)[:spill]
+            lengths[last] = _whole_blocks(keys[last] // pieces).clip(2 * _NARROW_BLOCK, length)
+        return lengths
+
+
+def _whole_blocks(keys: _Keys) -> _Keys:
+    return (keys // _NARROW_BLOCK + 1) * _NARROW_BLOCK
