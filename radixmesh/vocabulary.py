@@ -1,12 +1,13 @@
 """The tokenizer's files, or a generated tokenizer: what the tokenizer and detokenizer share."""
 
+import hashlib
 from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from radixmesh.checkpoint import locate, read_json
+from radixmesh.checkpoint import locate, read_json, read_text
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings
 
@@ -36,6 +37,17 @@ def find_tokenizer(settings: Settings) -> Path | Tokenizer:
     if not isinstance(size, int) or size < 256:
         raise StartupError(f"a generated tokenizer needs a vocab_size of at least 256, not {size}")
     return generated_tokenizer(size)
+
+
+def tokenizer_id(settings: Settings) -> bytes:
+    """Equal wherever the same prompt gives the same tokens, by the model's own files."""
+    if not isinstance(found := find_tokenizer(settings), Path):
+        return b"generated %d" % found.get_vocab_size()
+    digest = hashlib.sha256()
+    for name in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
+        if (found / name).is_file():
+            digest.update(read_text(found / name).encode())
+    return digest.digest()[:16]
 
 
 def generated_tokenizer(size: int) -> Tokenizer:

@@ -23,6 +23,7 @@ from radixmesh.services.detokenizer.pieces import Pieces, load_pieces
 from radixmesh.services.detokenizer.traces import Traces
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
+from radixmesh.vocabulary import tokenizer_id
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,10 @@ class Relay:
 
 
 class Detokenizer(DetokenizerServicer):
-    def __init__(self, pieces: Pieces, scheduler: grpc.aio.Channel, freeze_seconds: float) -> None:
+    def __init__(
+        self, pieces: Pieces, scheduler: grpc.aio.Channel, freeze_seconds: float, id: bytes = b""
+    ) -> None:
+        self._id = id
         self._freeze_seconds = freeze_seconds
         self._pieces = pieces
         self._scheduler = SchedulerStub(scheduler)
@@ -142,6 +146,7 @@ class Detokenizer(DetokenizerServicer):
     ) -> None:
         if (hello := await inbox.greeting()) is not None:
             relay = Relay(self._pieces, hello.model, outbox)
+            hello.tokenizer_id = self._id
             outbox.put(TextUpdates(hello=hello))
             self._gateways += 1
             try:
@@ -159,10 +164,10 @@ class Detokenizer(DetokenizerServicer):
 
 async def serve(settings: Settings) -> None:
     with phase("load vocabulary"):
-        pieces = load_pieces(settings)
+        pieces, id = load_pieces(settings), tokenizer_id(settings)
     freeze_heap()
     async with links.dial(settings.scheduler_address, settings) as scheduler:
-        detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout)
+        detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout, id)
         process.describe = detokenizer.describe
         process.can_serve = lambda: scheduler.get_state(True) is grpc.ChannelConnectivity.READY
         register = partial(add_DetokenizerServicer_to_server, detokenizer)

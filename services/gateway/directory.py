@@ -24,6 +24,7 @@ class Directory:
     def __init__(self, fleet: Fleet, tokenizers: TokenizerPool, settings: Settings) -> None:
         self._fleet = fleet
         self._tokenizers = tokenizers
+        fleet.on_models = tokenizers.fit_to
         self._settings = settings
         self._roster = members.Roster(settings)
         self._group = asyncio.TaskGroup()
@@ -119,7 +120,6 @@ class Directory:
         found = list(filter(members.can_be_dialled, self._roster.members))
         listed = {each.address: each.replica for each in found if each.service == "detokenizer"}
         self._follow(self._fleet, [*_split(self._settings.detokenizer_address), *listed])
-        # Nothing tells whether another server's tokenizer is for our model.
         tokenizers = [member.address for member in found if member.service == "tokenizer"]
         self._follow(self._tokenizers, _split(self._settings.tokenizer_address) or tokenizers)
         names = self._names | listed
@@ -143,6 +143,8 @@ class Directory:
     def _state_of(self, member: Member, status: Status) -> str:
         if status.store_error:
             return "unknown"
+        if member.address in self._tokenizers.misfits:
+            return "other_model"
         if member.state != "ready" or not member.replica:
             return member.state
         states = {replica.state for replica in status.replicas if replica.name == member.replica}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterator, Set
+from collections.abc import Callable, Coroutine, Iterator, Set
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -37,6 +37,8 @@ class Fleet:
         """By address, linked or not."""
         self.serving: dict[str, Replica] = {}
         """Those that get sequences."""
+        self.on_models: Callable[[list[ServedModel]], None] = lambda _: None
+        """Is told theirs after each change, unless there are none."""
         self._settings = settings
         self._given = set(filter(None, settings.detokenizer_address.split(",")))
         self._identity: object = None
@@ -126,6 +128,7 @@ class Fleet:
         self._router.use(self.serving)
         if models := [replica.model for replica in self.serving.values() if replica.model]:
             self.model = min(models, key=lambda model: model.max_length)
+            self.on_models(models)
             if self._give_up:
                 self._give_up.cancel()
         elif was_ready:

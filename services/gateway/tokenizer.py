@@ -1,6 +1,7 @@
 """The gateway's calls to its pool of tokenizers."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -14,7 +15,10 @@ from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerStub
 from radixmesh.metrics import process
 from radixmesh.services.gateway.errors import ApiError, Reason
+from radixmesh.services.gateway.model import ServedModel
 from radixmesh.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _CALLS = 256
 """At a time. A gRPC server starts to drop calls once a thousand wait for it."""
@@ -78,7 +82,10 @@ class TokenizerPool:
     def __init__(self, settings: Settings) -> None:
         self.peers: dict[str, _Tokenizer] = {}
         self.greeting = pb.TokenizerHello()
+        self.misfits: set[str] = set()
+        """The addresses of those that are linked, but have another model's files."""
         self._settings = settings
+        self._wanted_ids: set[bytes] = set()
         self._up: list[_Tokenizer] = []
         self._any_up = asyncio.Event()
         self._calls = asyncio.Semaphore(_CALLS)
@@ -94,6 +101,10 @@ class TokenizerPool:
 
     def leave(self, address: str) -> None:
         del self.peers[address]
+
+    def fit_to(self, models: list[ServedModel]) -> None:
+        self._wanted_ids = {model.tokenizer_id for model in models}
+        self._review()
 
     async def encode(self, request: pb.EncodeRequest, param: str) -> pb.EncodeResponse:
         response: pb.EncodeResponse = await self._call("Encode", request, param)
@@ -123,7 +134,16 @@ class TokenizerPool:
         raise ApiError(Reason.UNAVAILABLE, "the tokenizer did not answer")
 
     def _review(self) -> None:
-        self._up = [tokenizer for tokenizer in self.peers.values() if tokenizer.ready]
+        """One that was only found in the store may be another server's, with another model."""
+        ids = {
+            at: each.greeting.hello.tokenizer_id for at, each in self.peers.items() if each.greeting
+        }
+        given = self._settings.tokenizer_address
+        fitting = [at for at, id in ids.items() if given or id in self._wanted_ids]
+        misfits = ids.keys() - fitting if self._wanted_ids else set()
+        for address in misfits - self.misfits:
+            log.warning("not using the tokenizer at %s: its files are not the replicas'", address)
+        self.misfits, self._up = misfits, [self.peers[address] for address in fitting]
         if self._up:
             self.greeting = self._up[0].greeting or self.greeting
             self._any_up.set()

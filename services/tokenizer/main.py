@@ -18,6 +18,7 @@ from radixmesh.services.tokenizer.encoder import Encoder
 from radixmesh.services.tokenizer.templates import BrokenTemplateError, PromptError
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
+from radixmesh.vocabulary import tokenizer_id
 
 _INLINE_BYTES = 2048
 """A longer prompt is encoded in a thread, so that it holds up no short one."""
@@ -28,6 +29,7 @@ class Tokenizer(TokenizerServicer):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._encoder = Encoder(settings)
+        self._id = tokenizer_id(settings)
         self._chat_threads = ThreadPoolExecutor(_CHAT_THREADS)
         self._durations = Buckets()
 
@@ -48,7 +50,7 @@ class Tokenizer(TokenizerServicer):
         self, hello: Hello, context: grpc.aio.ServicerContext[Hello, pb.TokenizerHello]
     ) -> AsyncIterator[pb.TokenizerHello]:
         yield pb.TokenizerHello(
-            hello=Hello(protocol=links.PROTOCOL),
+            hello=Hello(protocol=links.PROTOCOL, tokenizer_id=self._id),
             path=self._settings.tokenizer_path or self._settings.model_path,
             has_chat_template=self._encoder.template is not None,
         )

@@ -221,7 +221,10 @@ def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic)
     wait_until(lambda: replicas(mesh.url)[name][1])
 
 
-def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, redis, traffic):
+def test_services_started_alone_join_under_load_and_leave(
+    mesh, model, shared, redis, traffic, tmp_path
+):
+    (tmp_path / "config.json").write_text('{"vocab_size": 300}')
     port, grpc_port = free_ports(2)
     second = f"http://127.0.0.1:{port}"
     flags = {"worker": [model, *WORKER_FLAGS], "scheduler": [], "detokenizer": [model]}
@@ -235,11 +238,17 @@ def test_services_started_alone_join_under_load_and_leave(mesh, model, shared, r
             wait_until(lambda: replicas(mesh.url).get("new", ("", 0))[1], 90)
 
         stack.enter_context(alone("gateway", f"--port={port}", f"--grpc-port={grpc_port}", *shared))
+        foreign = stack.enter_context(alone("tokenizer", tmp_path, "--load-format=dummy", *shared))
         new = {service: start(service) for service in REPLICA_SERVICES}
         wait_until_used()
         wait_until(lambda: [state for state, _ in replicas(second).values()] == ["ready"] * 3)
+        misfit = {"pid": foreign.pid, "state": "other_model"}.items()
+        wait_until(lambda: any(each.items() >= misfit for each in status_of(second)["members"]), 90)
         with Client(f"127.0.0.1:{grpc_port}") as client:
-            assert len(client.generate("Hello", max_tokens=3, ignore_eos=True).token_ids) == 3
+            # So many at once would reach every tokenizer, and the foreign one spells by bytes.
+            results = client.generate_batch(["Hello"] * 12, max_tokens=1)
+            assert {result.usage.prompt for result in results} == {1}
+        foreign.terminate()
 
         # A drain reaches the other gateway, and both tell a Redis that has lost it.
         assert command("drain", "new", "--url", second).returncode == 0

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eradixmesh/mesh/v1/common.proto\x12\x11radixmesh.mesh.v1\"\x8c\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.radixmesh.mesh.v1.ModelInfo\x12-\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Capacity\x12\x15\n\rfollows_crash\x18\x04 \x01(\x08\"\xc1\x03\n\tModelInfo\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x15\n\rend_token_ids\x18\x08 \x03(\x05\x12\x35\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12%\n\x04task\x18\n \x01(\x0e\x32\x17.radixmesh.mesh.v1.Task\x12\x13\n\x0bhidden_size\x18\x0b \x01(\r\x12\x13\n\x0bpooled_size\x18\x0c \x01(\r\x12\x12\n\nnormalized\x18\r \x01(\x08\x12\x0e\n\x06labels\x18\x0e \x03(\t\x12\x31\n\nactivation\x18\x0f \x01(\x0e\x32\x1d.radixmesh.mesh.v1.Activation\x12\x12\n\nmodel_type\x18\x10 \x01(\t\x12\x12\n\nprocessors\x18\x11 \x03(\t\x12\x13\n\x0bno_grammars\x18\x12 \x01(\t\"s\n\x08\x43\x61pacity\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x11\n\tnum_pages\x18\x02 \x01(\r\x12\x11\n\tnum_slots\x18\x03 \x01(\r\x12\x17\n\x0fmax_feed_tokens\x18\x04 \x01(\r\x12\x15\n\rwhole_prompts\x18\x05 \x01(\x08\"\xdd\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12>\n\nlogit_bias\x18\n \x03(\x0b\x32*.radixmesh.mesh.v1.Sampling.LogitBiasEntry\x12\x12\n\nchosen_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xd6\x01\n\x05Guide\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x12\n\nignore_eos\x18\x02 \x01(\x08\x12-\n\x08thinking\x18\x03 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Thinking\x12\x17\n\x0fthinking_budget\x18\x04 \x01(\r\x12.\n\tno_repeat\x18\x05 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.NoRepeat\x12\x30\n\nprocessors\x18\x06 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.Processor\"Q\n\x08Thinking\x12\x11\n\tstart_ids\x18\x01 \x03(\x05\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\x05\x12\x0c\n\x04open\x18\x03 \x01(\x08\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\x05\"=\n\x08NoRepeat\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x13\n\x0b\x61llowed_ids\x18\x03 \x03(\x05\".\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\t\"`\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x17\n\x0f\x63hosen_logprobs\x18\x04 \x03(\x02\"\x86\x01\n\x07Readout\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x39\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\x15\n\rhidden_states\x18\x04 \x01(\x0c\x12\x0e\n\x06pooled\x18\x05 \x01(\x0c\"\xbd\x01\n\x06Markup\x12\x13\n\x0b\x63\x61ll_format\x18\x01 \x01(\t\x12\x12\n\ntool_names\x18\x02 \x03(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\x12\x15\n\rcall_required\x18\x04 \x01(\x08\x12\x18\n\x10reasoning_format\x18\x05 \x01(\t\x12\x16\n\x0ereasoning_open\x18\x06 \x01(\x08\x12\x18\n\x10reasoning_inline\x18\x07 \x01(\x08\x12\x12\n\nmarker_ids\x18\x08 \x03(\x05*R\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03*X\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TIVATION_SIGMOID\x10\x01\x12\x16\n\x12\x41\x43TIVATION_SOFTMAX\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eradixmesh/mesh/v1/common.proto\x12\x11radixmesh.mesh.v1\"\xa2\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12+\n\x05model\x18\x02 \x01(\x0b\x32\x1c.radixmesh.mesh.v1.ModelInfo\x12-\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Capacity\x12\x15\n\rfollows_crash\x18\x04 \x01(\x08\x12\x14\n\x0ctokenizer_id\x18\t \x01(\x0c\"\xc1\x03\n\tModelInfo\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x15\n\rend_token_ids\x18\x08 \x03(\x05\x12\x35\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Sampling\x12%\n\x04task\x18\n \x01(\x0e\x32\x17.radixmesh.mesh.v1.Task\x12\x13\n\x0bhidden_size\x18\x0b \x01(\r\x12\x13\n\x0bpooled_size\x18\x0c \x01(\r\x12\x12\n\nnormalized\x18\r \x01(\x08\x12\x0e\n\x06labels\x18\x0e \x03(\t\x12\x31\n\nactivation\x18\x0f \x01(\x0e\x32\x1d.radixmesh.mesh.v1.Activation\x12\x12\n\nmodel_type\x18\x10 \x01(\t\x12\x12\n\nprocessors\x18\x11 \x03(\t\x12\x13\n\x0bno_grammars\x18\x12 \x01(\t\"s\n\x08\x43\x61pacity\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x11\n\tnum_pages\x18\x02 \x01(\r\x12\x11\n\tnum_slots\x18\x03 \x01(\r\x12\x17\n\x0fmax_feed_tokens\x18\x04 \x01(\r\x12\x15\n\rwhole_prompts\x18\x05 \x01(\x08\"\xdd\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12>\n\nlogit_bias\x18\n \x03(\x0b\x32*.radixmesh.mesh.v1.Sampling.LogitBiasEntry\x12\x12\n\nchosen_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xd6\x01\n\x05Guide\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x12\n\nignore_eos\x18\x02 \x01(\x08\x12-\n\x08thinking\x18\x03 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.Thinking\x12\x17\n\x0fthinking_budget\x18\x04 \x01(\r\x12.\n\tno_repeat\x18\x05 \x01(\x0b\x32\x1b.radixmesh.mesh.v1.NoRepeat\x12\x30\n\nprocessors\x18\x06 \x03(\x0b\x32\x1c.radixmesh.mesh.v1.Processor\"Q\n\x08Thinking\x12\x11\n\tstart_ids\x18\x01 \x03(\x05\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\x05\x12\x0c\n\x04open\x18\x03 \x01(\x08\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\x05\"=\n\x08NoRepeat\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x13\n\x0b\x61llowed_ids\x18\x03 \x03(\x05\".\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\t\"`\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x17\n\x0f\x63hosen_logprobs\x18\x04 \x03(\x02\"\x86\x01\n\x07Readout\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x39\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32 .radixmesh.mesh.v1.TokenLogprobs\x12\x15\n\rhidden_states\x18\x04 \x01(\x0c\x12\x0e\n\x06pooled\x18\x05 \x01(\x0c\"\xbd\x01\n\x06Markup\x12\x13\n\x0b\x63\x61ll_format\x18\x01 \x01(\t\x12\x12\n\ntool_names\x18\x02 \x03(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\x12\x15\n\rcall_required\x18\x04 \x01(\x08\x12\x18\n\x10reasoning_format\x18\x05 \x01(\t\x12\x16\n\x0ereasoning_open\x18\x06 \x01(\x08\x12\x18\n\x10reasoning_inline\x18\x07 \x01(\x08\x12\x12\n\nmarker_ids\x18\x08 \x03(\x05*R\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03*X\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TIVATION_SIGMOID\x10\x01\x12\x16\n\x12\x41\x43TIVATION_SOFTMAX\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_TASK']._serialized_start=1955
-  _globals['_TASK']._serialized_end=2037
-  _globals['_ACTIVATION']._serialized_start=2039
-  _globals['_ACTIVATION']._serialized_end=2127
+  _globals['_TASK']._serialized_start=1977
+  _globals['_TASK']._serialized_end=2059
+  _globals['_ACTIVATION']._serialized_start=2061
+  _globals['_ACTIVATION']._serialized_end=2149
   _globals['_HELLO']._serialized_start=54
-  _globals['_HELLO']._serialized_end=194
-  _globals['_MODELINFO']._serialized_start=197
-  _globals['_MODELINFO']._serialized_end=646
-  _globals['_CAPACITY']._serialized_start=648
-  _globals['_CAPACITY']._serialized_end=763
-  _globals['_SAMPLING']._serialized_start=766
-  _globals['_SAMPLING']._serialized_end=1115
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1050
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1098
-  _globals['_GUIDE']._serialized_start=1118
-  _globals['_GUIDE']._serialized_end=1332
-  _globals['_THINKING']._serialized_start=1334
-  _globals['_THINKING']._serialized_end=1415
-  _globals['_NOREPEAT']._serialized_start=1417
-  _globals['_NOREPEAT']._serialized_end=1478
-  _globals['_PROCESSOR']._serialized_start=1480
-  _globals['_PROCESSOR']._serialized_end=1526
-  _globals['_TOKENLOGPROBS']._serialized_start=1528
-  _globals['_TOKENLOGPROBS']._serialized_end=1624
-  _globals['_READOUT']._serialized_start=1627
-  _globals['_READOUT']._serialized_end=1761
-  _globals['_MARKUP']._serialized_start=1764
-  _globals['_MARKUP']._serialized_end=1953
+  _globals['_HELLO']._serialized_end=216
+  _globals['_MODELINFO']._serialized_start=219
+  _globals['_MODELINFO']._serialized_end=668
+  _globals['_CAPACITY']._serialized_start=670
+  _globals['_CAPACITY']._serialized_end=785
+  _globals['_SAMPLING']._serialized_start=788
+  _globals['_SAMPLING']._serialized_end=1137
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1072
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1120
+  _globals['_GUIDE']._serialized_start=1140
+  _globals['_GUIDE']._serialized_end=1354
+  _globals['_THINKING']._serialized_start=1356
+  _globals['_THINKING']._serialized_end=1437
+  _globals['_NOREPEAT']._serialized_start=1439
+  _globals['_NOREPEAT']._serialized_end=1500
+  _globals['_PROCESSOR']._serialized_start=1502
+  _globals['_PROCESSOR']._serialized_end=1548
+  _globals['_TOKENLOGPROBS']._serialized_start=1550
+  _globals['_TOKENLOGPROBS']._serialized_end=1646
+  _globals['_READOUT']._serialized_start=1649
+  _globals['_READOUT']._serialized_end=1783
+  _globals['_MARKUP']._serialized_start=1786
+  _globals['_MARKUP']._serialized_end=1975
 # @@protoc_insertion_point(module_scope)

@@ -79,10 +79,13 @@ class Hello(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     FOLLOWS_CRASH_FIELD_NUMBER: _builtins.int
+    TOKENIZER_ID_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """Both ends must have the same version of these protos."""
     follows_crash: _builtins.bool
     """In a worker's first greeting: the process that it replaces crashed, and was not killed."""
+    tokenizer_id: _builtins.bytes
+    """From a tokenizer or a detokenizer: identifies the files of the tokenizer and its template."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Set by the end that was dialled, once everything behind it is ready."""
@@ -96,10 +99,11 @@ class Hello(_message.Message):
         model: Global___ModelInfo | None = ...,
         capacity: Global___Capacity | None = ...,
         follows_crash: _builtins.bool = ...,
+        tokenizer_id: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "follows_crash", b"follows_crash", "model", b"model", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "follows_crash", b"follows_crash", "model", b"model", "protocol", b"protocol", "tokenizer_id", b"tokenizer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
