@@ -34,6 +34,8 @@ class FileParser(argparse.ArgumentParser):
             if not isinstance(key, yaml.ScalarNode):
                 self.error("a key must be the name of a flag")
             flag = "--" + key.value.strip().lstrip("-").lower().replace("_", "-")
+            if not re.fullmatch(r"[\w.-]+", flag):
+                self.error(f"write a colon and a space after {name_of(flag)}")
             given, unknown = self.parse_known_args(self._arguments(flag, node))
             if unknown:
                 self.error(f"{name_of(flag)} is not supported")
