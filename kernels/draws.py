@@ -16,6 +16,10 @@ DRAW_WORDS = DRAW.itemsize // 4
 GREEDY_BELOW = 1e-6
 """Colder draws are greedy, so that logit / temperature stays finite."""
 
+UNMASKED = -1
+"""A row's mask code. A higher one numbers a mask, in which bit t % 32 of word t // 32 allows token
+t. A lower one forces the token UNMASKED - 1 - code."""
+
 MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from radixmesh.kernels.draws import GREEDY_BELOW, gumbel
+from radixmesh.kernels.draws import GREEDY_BELOW, UNMASKED, gumbel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -37,6 +37,16 @@ def paged_attention(queries: Tensor, cache: Tensor, pages: Tensor, visible: Tens
         queries.transpose(1, 2), keys, values, visible, enable_gqa=True
     )
     return mixed.transpose(1, 2)
+
+
+def mask(logits: Tensor, codes: NDArray[np.int32], bits: NDArray[np.int32]) -> None:
+    rows, forced = np.flatnonzero(codes > UNMASKED), np.flatnonzero(codes < UNMASKED)
+    banned = np.zeros(logits.shape, np.uint8)
+    packed = ~bits[codes[rows]].view(np.uint8)
+    banned[rows] = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
+    banned[forced] = 1
+    logits.masked_fill_(torch.from_numpy(banned.view(np.bool_)).to(logits.device), -torch.inf)
+    logits[forced.tolist(), (UNMASKED - 1 - codes[forced]).tolist()] = 0
 
 
 def sample(logits: Tensor, draws: NDArray[np.void]) -> Tensor:

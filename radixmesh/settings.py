@@ -136,7 +136,7 @@ class Settings:
     model_path: str = _flag("", "hub name or folder", *_MODEL_READERS, aliases=("--model",))
     revision: str | None = _flag(None, "branch, tag or commit on the hub", *_MODEL_READERS)
     tokenizer_path: str | None = _flag(
-        None, "hub name or folder of the tokenizer, if not the model's", "tokenizer", "detokenizer"
+        None, "hub name or folder of the tokenizer, if not the model's", *_MODEL_READERS
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
         "auto", "dummy makes random weights from the config alone", *_MODEL_READERS
@@ -262,6 +262,9 @@ class Settings:
     )
     decode_log_interval: int | None = _flag(
         None, "fewest steps between lines of statistics (default: a line in 10 s)", "scheduler"
+    )
+    disable_jump_forward: bool = _flag(
+        False, "take a step for each token that a grammar forces", "scheduler"
     )
     max_queued_requests: int = _flag(8192, "most sequences that may wait", "scheduler")
 

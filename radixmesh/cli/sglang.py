@@ -40,7 +40,10 @@ FOREIGN = [
         "merge the adapter into the checkpoint, and serve that",
     ),
     Foreign("--tool-call-parser --reasoning-parser", "parse the answer's text in the client"),
-    Foreign("--grammar-backend", "output cannot be constrained; ask for the form in the prompt"),
+    Foreign("--grammar-backend", "llguidance runs every kind of constraint", "llguidance"),
+    Foreign("--constrained-json-whitespace-pattern", "a schema may ask for indented JSON"),
+    Foreign("--constrained-json-disable-any-whitespace", "JSON's whitespace is fixed", ""),
+    Foreign("--enable-custom-logit-processor", "requests may name any installed processor", ""),
     Foreign(
         "--ssl-ca-certs", "clients prove keys, not certificates; put a chain in --ssl-certfile"
     ),

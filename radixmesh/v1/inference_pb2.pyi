@@ -685,7 +685,7 @@ class Sampling(_message.Message):
     def no_repeat_ngram(self) -> Global___NoRepeatNgram: ...
     @_builtins.property
     def processors(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitProcessor]:
-        """They change the logits in this order, after bias and penalties."""
+        """They change the logits in this order, before bias and penalties."""
 
     def __init__(
         self,

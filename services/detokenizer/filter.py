@@ -146,6 +146,8 @@ class Filter:
                 if readout.prompt_logprobs:
                     urgent[sequence.id] = sequence
         ids = progress.sequence_ids[:]
+        if progress.forced:
+            self._note_forced(ids, set(progress.forced))
         for sequence_id, token_id in zip(ids, progress.token_ids[:], strict=True):
             if sequence := live.get(sequence_id):
                 sequence.token_ids.append(token_id)
@@ -164,6 +166,14 @@ class Filter:
                     if not sequence.token_ids:
                         continue
                 urgent[sequence.id] = sequence
+
+    def _note_forced(self, ids: list[int], forced: set[int]) -> None:
+        """Before the tokens are added."""
+        earlier = dict.fromkeys(ids, 0)
+        for index, sequence_id in enumerate(ids):
+            if index in forced and (sequence := self._live.get(sequence_id)):
+                sequence.forced.append(len(sequence.token_ids) + earlier[sequence_id])
+            earlier[sequence_id] += 1
 
     def _forget(self, sequence_id: int) -> None:
         for table in self._live, self._with_stops, self._waiting:

@@ -1,5 +1,6 @@
 """One sequence in the detokenizer: tokens in, chunks out."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from radixmesh.arrays import unpack
@@ -29,6 +30,8 @@ class Sequence:
         """Those that no chunk has carried yet."""
         self.logprobs: list[TokenLogprobs] = []
         """Of the tokens not yet read, if they were asked for."""
+        self.forced: list[int] = []
+        """The places in `token_ids` of those that were forced."""
         self.started: Started | None = None
         self.ended: Ended | None = None
         self.readouts: Readouts | None = None
@@ -91,6 +94,8 @@ class Sequence:
         chunk = updates.chunks.add(
             id=self.id, token_ids=self.token_ids, text="" if self._skip_text else self._text
         )
+        if self.forced:
+            chunk.forced_tokens, self.forced = bisect_left(self.forced, len(self.token_ids)), []
         if self._scored:
             chunk.logprobs.extend(self._scored)
             self._scored = []

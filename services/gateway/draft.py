@@ -55,6 +55,24 @@ Prompt = str | Chat | Pair | Embeddings | bytes
 """Bytes are an array of token ids."""
 
 
+class Constraint(msgspec.Struct):
+    kind: str
+    """A field of the tokenizer's Constraint."""
+    text: str
+    param: str
+
+
+class NoRepeat(msgspec.Struct):
+    size: int
+    window: int
+    allowed_ids: Sequence[int]
+
+
+class Processor(msgspec.Struct):
+    name: str
+    params_json: str
+
+
 class Received(msgspec.Struct):
     """Of one choice, by a client that resumes."""
 
@@ -106,6 +124,11 @@ class Draft(msgspec.Struct, kw_only=True):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
+
+    constraint: Constraint | None = None
+    thinking_budget: int | None = None
+    no_repeat_ngram: NoRepeat | None = None
+    processors: Sequence[Processor] = ()
 
     max_tokens: int | None = None
     default_max_tokens: int | None = None

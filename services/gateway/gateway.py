@@ -11,7 +11,7 @@ from radixmesh import startup, tracing
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_STATS
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
-from radixmesh.services.gateway import limits, resume, traces
+from radixmesh.services.gateway import guides, limits, resume, traces
 from radixmesh.services.gateway.admission import Admission
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
@@ -180,25 +180,30 @@ class Gateway:
         for index in range(1, request.unfinished):
             choices.append(Generation(request, index, TextSequence(), mailbox.notify))
         if isinstance(draft.prompt, _NEEDS_NO_TOKENIZER):
-            self._start(choices, draft.prompt, draft)
+            if draft.constraint:
+                self._await_prompt(choices, None, len(draft.constraint.text), draft)
+            else:
+                self._start(choices, draft.prompt, draft)
         else:
             question = encode_request(draft.prompt, draft, request.model)
             encode = partial(self.tokenizer.encode, question, draft.name("prompt"))
             self._await_prompt(choices, encode, question.ByteSize(), draft)
         return choices
 
-    def _await_prompt(self, choices: Choices, encode: _Encode, size: int, draft: Draft) -> None:
+    def _await_prompt(
+        self, choices: Choices, encode: _Encode | None, size: int, draft: Draft
+    ) -> None:
         choices[0].request.place.resize(size)
         task = asyncio.create_task(self._encode(choices, encode, draft))
         self._encoding[choices[0].request] = _Encoding(task, choices)
 
-    async def _encode(self, choices: Choices, encode: _Encode, draft: Draft) -> None:
+    async def _encode(self, choices: Choices, encode: _Encode | None, draft: Draft) -> None:
         request, order = choices[0].request, choices[0].order
         if request.trace:
             tracing.current.set(request.trace.span)  # in this task alone
         try:
             try:
-                encoded = await encode()
+                encoded = await guides.encode_with_grammar(encode, self.tokenizer, draft)
             finally:
                 self._encoding.pop(request, None)
             if self.model.weights_id != request.model.weights_id:
@@ -212,13 +217,26 @@ class Gateway:
                 order.options.markup.CopyFrom(encoded.markup)
                 for generation in choices:
                     generation.is_parsed = True
-            self._start(choices, encoded.ids, draft)
+            if encoded.grammar:
+                guides.set_grammar(order.sequence, encoded.grammar, draft, request.model)
+            given = draft.prompt
+            prompt = given if isinstance(given, _NEEDS_NO_TOKENIZER) and not encode else encoded.ids
+            self._start(choices, prompt, draft, encoded)
         except ApiError as error:
             choices[0].fail(error)
 
-    def _start(self, choices: Choices, prompt: bytes | Embeddings, draft: Draft) -> None:
+    def _start(
+        self,
+        choices: Choices,
+        prompt: bytes | Embeddings,
+        draft: Draft,
+        encoded: EncodeResponse | None = None,
+    ) -> None:
         request, order = choices[0].request, choices[0].order
         size = set_prompt(order, prompt, draft, request.model)
+        if draft.thinking_budget is not None:
+            source = encoded if encoded and encoded.thinking.end_ids else self.tokenizer.greeting
+            guides.set_budget(order.sequence, source.thinking, draft)
         request.place.resize(size * len(choices))
         request.prompt_tokens = len(prompt) // 4 if isinstance(prompt, bytes) else len(prompt.rows)
         request.place.spend(request.prompt_tokens)

@@ -88,6 +88,7 @@ class Request:
         self.output_tokens = 0
         """Of the choices that have finished."""
         self.reasoning_tokens = 0
+        self.forced_tokens = 0
         self.preemptions = 0
 
     @property
@@ -141,6 +142,7 @@ class Generation:
         self.is_parsed = False
         self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.forced_tokens = 0
         self.preemptions = 0
         self.error: ApiError | None = None
         self.read = False
@@ -180,6 +182,7 @@ class Generation:
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
+        self.forced_tokens += chunk.forced_tokens
         if self._outputs and not chunk.HasField("ended"):
             self._pause_if_unread(output.offset - self._outputs[0].offset)
         self._outputs.append(output)
@@ -237,6 +240,7 @@ class Generation:
         request.unfinished -= 1
         request.output_tokens += len(self.token_ids)
         request.reasoning_tokens += self.reasoning_tokens
+        request.forced_tokens += self.forced_tokens
         request.preemptions += self.preemptions
         if not request.unfinished:
             request.leave(request.output_tokens)
@@ -258,6 +262,7 @@ class Generation:
         # After a recovery, the scheduler would count a cache that the prompt never used.
         self._started = self.request.begun = True
         self.cached_tokens = chunk.started.cached_tokens
+        self.forced_tokens = chunk.started.forced_tokens
         if not (self.index or self.request.resumed):
             self.request.cached_tokens = self.cached_tokens
         if self.has_readouts:

@@ -15,6 +15,7 @@ from radixmesh.services.gateway.tally import tally
 _REFUSALS = {
     scheduler_pb2.END_REASON_DEADLINE: Reason.DEADLINE_EXCEEDED,
     scheduler_pb2.END_REASON_INVALID: Reason.INVALID_REQUEST,
+    scheduler_pb2.END_REASON_GUIDE_FAILED: Reason.INVALID_REQUEST,
     scheduler_pb2.END_REASON_OVERLOADED: Reason.OVERLOADED,
 }
 

@@ -43,6 +43,13 @@ TEMPERATURE = 100.0
 NAME_CHARACTERS = 256
 """Of a request id, a role and a cache salt."""
 
+CONSTRAINT_BYTES = 512 << 10
+NGRAM_TOKENS = 256
+NGRAM_WINDOW = 16_384
+PROCESSORS = 8
+PROCESSOR_BYTES = 64 << 10
+"""Of a logit processor's parameters."""
+
 TOP_LOGPROBS = 20
 CHOSEN_IDS = 256
 LOGPROB_ENTRIES = 1 << 22

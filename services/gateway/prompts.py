@@ -27,6 +27,8 @@ def encode_request(
         size = len(request.conversation.messages_json)
         if prompt.tools:
             size += len(request.conversation.tools.functions_json)
+    if draft.constraint:
+        setattr(request.constraint, draft.constraint.kind, draft.constraint.text)
     if size > (limit := limits.PROMPT_BYTES_PER_TOKEN * model.max_length):
         if must_fit and not draft.truncate:
             raise model.too_long(f"the prompt has {size} bytes", draft.name("prompt"))

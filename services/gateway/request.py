@@ -15,6 +15,7 @@ from radixmesh.patterns import PatternError, compile_patterns
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.guides import check_guide
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.tenants import EVERYONE
 
@@ -55,6 +56,8 @@ def validate(draft: Draft, model: ServedModel) -> TextSequence:
         sampling.top_logprobs = draft.top_logprobs
         sampling.chosen_ids.extend(_ids(draft, "chosen_ids", limits.CHOSEN_IDS, model))
     _set_stops(order, draft, model)
+    if draft.constraint or draft.no_repeat_ngram or draft.processors or draft.thinking_budget:
+        check_guide(sequence.guide, draft, model)
     options.chunks_per_second = draft.chunks_per_second
     if draft.skip_text:
         options.skip_text = True
@@ -85,6 +88,8 @@ def set_prompt(
         size += _set_prompt_logprobs(sequence, count, draft)
     if draft.hidden_states or draft.prompt_hidden_states:
         size += _set_hidden_states(sequence, count, draft, model)
+    if sequence.HasField("guide"):
+        size += sequence.guide.ByteSize()
     if size * (draft.n or 1) > limits.OPEN_BYTES:
         raise draft.invalid("n", f"copies of this prompt pass {limits.OPEN_BYTES} bytes")
     return size

@@ -77,6 +77,8 @@ def checksums(order: TextSequence, draft: Draft) -> tuple[int, int]:
     sampling = sequence.sampling.SerializeToString(deterministic=True)
     if order.options.HasField("markup"):
         sampling += order.options.markup.SerializeToString(deterministic=True)
+    if sequence.HasField("guide"):
+        sampling += sequence.guide.SerializeToString(deterministic=True)
     return prompt, zlib.crc32(msgspec.msgpack.encode(shape), zlib.crc32(sampling))
 
 

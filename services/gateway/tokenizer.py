@@ -20,6 +20,9 @@ from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
+GRAMMAR = "constraint"
+"""The param of an error in a grammar, until the request's own name for that is put in."""
+
 _CALLS = 256
 """At a time. A gRPC server starts to drop calls once a thousand wait for it."""
 _ATTEMPTS = 5
@@ -130,6 +133,9 @@ class TokenizerPool:
                         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                             message = error.details() or ""
                             raise ApiError(Reason.INVALID_VALUE, message, param) from None
+                        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                            message = error.details() or ""
+                            raise ApiError(Reason.INVALID_VALUE, message, GRAMMAR) from None
                     await asyncio.sleep(links.RETRY_SECONDS)
         raise ApiError(Reason.UNAVAILABLE, "the tokenizer did not answer")
 

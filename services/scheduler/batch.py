@@ -10,6 +10,9 @@ from radixmesh.services.scheduler.sequence import Sequence
 from radixmesh.services.scheduler.shares import Shares
 from radixmesh.services.scheduler.step import Step
 
+LONGEST_JUMP = 32
+"""Tokens that one step may advance a sequence by. Each step in flight holds pages for as many."""
+
 
 class Horizon:
     """For how many more tokens of every running sequence an admission must leave room.
@@ -50,6 +53,8 @@ class Batch:
         self._page_indices = array("i", range(capacity.num_pages))
         # In the order in which their feeding ended.
         self._advancing: dict[Sequence, None] = {}
+        # Those among them that may jump.
+        self._jumping: dict[Sequence, None] = {}
         self._retired: dict[Sequence, None] = {}
         # These describe the step that is being planned.
         self._barred_slots = 0
@@ -110,6 +115,7 @@ class Batch:
     def _retire(self, sequence: Sequence, last_step: Step | None) -> None:
         self._shares.stop(sequence)
         self._advancing.pop(sequence, None)
+        self._jumping.pop(sequence, None)
         if last_step:
             self._retired[sequence] = None
             last_step.releases.append(sequence)
@@ -138,7 +144,7 @@ class Batch:
 
     def _make_room(self, step: Step) -> bool:
         """Give a page to each sequence that has filled its last, oldest first."""
-        full = [sequence for sequence in self._advancing if sequence.planned == sequence.room]
+        full = [each for each in self._advancing if each.planned == each.room < each.limit - 1]
         if not full:
             return True
         enough = len(full) <= self._pool.available()
@@ -158,12 +164,29 @@ class Batch:
     def _advance(self, step: Step) -> None:
         """Those without room sit this step out."""
         ready = [sequence for sequence in self._advancing if sequence.planned < sequence.room]
+        if self._jumping:
+            ready = [sequence for sequence in ready if not sequence.jumps]
+            self._jump(step)
         step.advance(ready)
         for sequence in ready:
             sequence.planned += 1
             # The last token is never fed, so it needs no step and no KV.
             if sequence.planned + 1 == sequence.limit:
                 self._retire(sequence, step)
+
+    def _jump(self, step: Step) -> None:
+        """Only a result tells how far a jump went, so until then `planned` counts it in full."""
+        pool = self._pool
+        spare = pool.available() - len(self._advancing)
+        for sequence in self._jumping:
+            # Half of what is left, so that the steps behind this one need not sit out.
+            most = min((sequence.limit - sequence.planned) // 2, LONGEST_JUMP, step.budget)
+            while sequence.room < sequence.planned + most and spare > 0:
+                step.write_pages(pool.grow([sequence]))
+                spare -= 1
+            if most := min(most, sequence.room - sequence.planned):
+                step.jump(sequence, most)
+                sequence.planned += most
 
     def _feed(self, step: Step, sequence: Sequence) -> None:
         known, start = len(sequence.tokens), sequence.planned
@@ -174,6 +197,8 @@ class Batch:
             self._retire(sequence, step)
         elif end == known:
             self._advancing[sequence] = None
+            if sequence.jumps:
+                self._jumping[sequence] = None
 
     def _free_slots(self) -> int:
         return len(self._pool.free_slots) - self._barred_slots
@@ -189,7 +214,8 @@ class Batch:
             reach = sequence.planned + horizon
             if reach >= sequence.limit:
                 reach = sequence.limit - 1
-            pages -= (sequence.room - reach) // size
+            if reach > sequence.room:
+                pages -= (sequence.room - reach) // size
         return pages
 
     def _admit(self, step: Step, sequence: Sequence) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
-from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo, Sampling
+from radixmesh.mesh.v1.common_pb2 import Capacity, Guide, ModelInfo, Sampling
 from radixmesh.services.scheduler.radix_tree import TOKEN_BYTES
 
 MAX_TOP_LOGPROBS = 20
@@ -25,6 +25,7 @@ def find_fault(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str 
         _in_tokens(order, model, capacity)
         or _in_sampling(order.sampling, model.vocab_size)
         or _in_extras(order, model)
+        or (_in_guide(order.guide, model) if order.HasField("guide") else None)
     )
 
 
@@ -74,6 +75,22 @@ def _in_sampling(sampling: Sampling, vocabulary: int) -> str | None:
 def _in_ids(name: str, ids: Collection[int], most: int, vocabulary: int) -> str | None:
     if len(ids) > most or min(ids) < 0 or max(ids) >= vocabulary:
         return f"{name} takes at most {most} token ids, from 0 to {vocabulary - 1}"
+    return None
+
+
+def _in_guide(guide: Guide, model: ModelInfo) -> str | None:
+    if model.no_grammars and (guide.grammar or guide.HasField("thinking")):
+        return f"this model's output cannot be constrained: {model.no_grammars}"
+    if guide.HasField("thinking"):
+        thinking = guide.thinking
+        ids = [*thinking.start_ids, *thinking.end_ids, *thinking.closing_ids]
+        if not thinking.end_ids or _in_ids("", ids, len(ids), model.vocab_size):
+            return "the tokens around the reasoning are not in the model's vocabulary"
+    if guide.HasField("no_repeat") and not (guide.no_repeat.size and guide.no_repeat.window):
+        return "an n-gram's size and window must be at least 1"
+    for processor in guide.processors:
+        if processor.name not in model.processors:
+            return f"this replica has no logit processor {processor.name[:100]!r}"
     return None
 
 

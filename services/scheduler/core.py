@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from radixmesh.links import SUSPECT_AFTER
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
-from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Result
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Prepared, Result
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
 from radixmesh.services.scheduler.extras import Extras, needs_extras
-from radixmesh.services.scheduler.faults import Lessons, Trials
+from radixmesh.services.scheduler.faults import MOST_INTERRUPTIONS, Lessons, Trials
 from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.pages import PagePool
+from radixmesh.services.scheduler.preparations import Preparations
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES
 from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence
 from radixmesh.services.scheduler.shares import Shares, Tenant
@@ -29,6 +30,7 @@ _LEAST_BLOCK_TOKENS = 16
 
 _CRASHED = "this request crashes the model's worker, even when it runs alone"
 _FATAL = "the model's worker is lost whenever this request runs, even when it runs alone"
+_UNPREPARED = "the model's worker is lost whenever it prepares this request"
 _TOO_LARGE = "the model's worker has too little memory for this request, even when it runs alone"
 
 
@@ -43,6 +45,8 @@ class Scheduler:
         lessons: Lessons | None = None,
     ) -> None:
         self.totals = pb.Stats()
+        self.preparations = Preparations()
+        self._jump_forward = not settings.disable_jump_forward
         self._model = model
         self._capacity = capacity
         self._max_queued = settings.max_queued_requests
@@ -80,12 +84,24 @@ class Scheduler:
         if order.HasField("seconds_left"):
             deadline = self._deadlines[sequence] = now + order.seconds_left
             self._next_expiry = min(self._next_expiry, deadline)
-        if order.interruptions < SUSPECT_AFTER:
-            self._shares.enqueue(sequence)
-        elif self._lessons.convict(sequence):
+        if order.interruptions >= SUSPECT_AFTER and self._lessons.convict(sequence):
             self._end(sequence, pb.END_REASON_CRASHED, _CRASHED)
+        elif order.HasField("guide") and sequence.generates:
+            # Only a span's last position has logits, and these need them for every token.
+            reads = sequence.wants_logprobs or order.HasField("hidden_states_start")
+            sequence.jumps = self._jump_forward and bool(order.guide.grammar) and not reads
+            self.preparations.begin(sequence, order)
         else:
-            self._trials.waiting[sequence] = order.interruptions
+            self._enqueue(sequence, order.interruptions)
+
+    def take_prepared(self, prepared: Prepared) -> None:
+        sequence, interruptions = self.preparations.finish(prepared)
+        if sequence.ended:
+            return
+        if prepared.error:
+            self._end(sequence, pb.END_REASON_INVALID, prepared.error)
+        else:
+            self._enqueue(sequence, interruptions)
 
     def cancel(self, client: Client, sequence_id: int) -> None:
         if sequence := client.sequences.get(sequence_id):
@@ -110,7 +126,8 @@ class Scheduler:
         return pb.Reply(id=command.id)
 
     def stats(self) -> pb.Stats:
-        waiting = self._shares.waiting + len(self._trials.waiting)
+        preparing = sum(not sequence.ended for sequence, _ in self.preparations.pending.values())
+        waiting = self._shares.waiting + len(self._trials.waiting) + preparing
         stats = pb.Stats(
             running=self._live - waiting,
             waiting=waiting,
@@ -166,6 +183,10 @@ class Scheduler:
             self._tell(alone, pb.END_REASON_CRASHED, _CRASHED)
         else:
             suspects = self._batch.holders()
+        for sequence, interruptions in self.preparations.pending.values():
+            if interruptions + 1 >= MOST_INTERRUPTIONS and not sequence.ended:
+                self._tell(sequence, pb.END_REASON_CRASHED, _UNPREPARED)
+            suspects.append(sequence)
         for sequence in suspects:
             if not sequence.ended:
                 self._tell(sequence, pb.END_REASON_INTERRUPTED)
@@ -207,6 +228,8 @@ class Scheduler:
         step = self._batch.in_flight.popleft()
         if result.readouts:
             self._take_readouts(step, result)
+        if result.failures:
+            self._take_failures(step, result)
         self._take_tokens(step, result)
         for sequence in step.completes:
             if not sequence.ended:
@@ -214,8 +237,12 @@ class Scheduler:
                 self._end(sequence, pb.END_REASON_LENGTH)
         for sequence in step.releases:
             self._batch.release(sequence)
+        if step.forgets:
+            self.preparations.forget(step.forgets)
         self._flush_if_drained()
-        self._pacer.observe(step.size, result.busy_seconds)
+        self._pacer.observe(step.size, result.busy_seconds, guide_seconds := result.guide_seconds)
+        if guide_seconds:
+            self.totals.guide_seconds += guide_seconds
         self.totals.steps += 1
         self.totals.fed_tokens += step.fed_tokens
         self.totals.device_busy_seconds += result.busy_seconds
@@ -227,9 +254,16 @@ class Scheduler:
         if not self._live and not self._batch.in_flight:
             self._pool.check_unused()
 
+    def _enqueue(self, sequence: Sequence, interruptions: int) -> None:
+        if interruptions < SUSPECT_AFTER:
+            self._shares.enqueue(sequence)
+        else:
+            self._trials.waiting[sequence] = interruptions
+
     def _is_full(self, tenant: str, weight: float) -> bool:
         # Sequences for which a slot is free are only passing through the queue.
-        if self._shares.waiting < self._max_queued + len(self._pool.free_slots):
+        waiting = self._shares.waiting + len(self.preparations.pending)
+        if waiting < self._max_queued + len(self._pool.free_slots):
             return False
         places = self._max_queued + self._capacity.num_slots
         return not self._shares.is_owed_a_place(tenant, weight, places)
@@ -259,11 +293,18 @@ class Scheduler:
                 readout.id = sequence.id
                 sequence.client.progress.readouts.append(readout)
 
+    def _take_failures(self, step: Step, result: Result) -> None:
+        messages = {failure.slot: failure.message for failure in result.failures}
+        for sequence in step.samplers:
+            if sequence.slot in messages and not sequence.ended:
+                self._end(sequence, pb.END_REASON_GUIDE_FAILED, messages[sequence.slot])
+
     def _take_tokens(self, step: Step, result: Result) -> None:
         logprobs = iter(result.logprobs)
         page_size = self._pool.page_size
         taken = 0
-        for sequence, token in step.read(result):
+        tokens = step.read(result)
+        for sequence, token in self._noting_forced(tokens, result) if result.forced else tokens:
             client = sequence.client
             if sequence.wants_logprobs:
                 if (entry := next(logprobs, None)) is None:
@@ -288,6 +329,17 @@ class Scheduler:
                 self._end(sequence, pb.END_REASON_LENGTH)
         self.totals.generated_tokens += taken
 
+    def _noting_forced(
+        self, tokens: Iterator[tuple[Sequence, int]], result: Result
+    ) -> Iterator[tuple[Sequence, int]]:
+        """Notes each just before it is taken, when its place is known and its sequence lives."""
+        forced = set(result.forced)
+        for index, (sequence, token) in enumerate(tokens):
+            if index in forced and not sequence.ended:
+                sequence.client.progress.forced.append(len(sequence.client.ids))
+                self.totals.forced_tokens += 1
+            yield sequence, token
+
     def _end(self, sequence: Sequence, reason: pb.EndReason.ValueType, message: str = "") -> None:
         self._tell(sequence, reason, message)
         self._drop(sequence)
@@ -304,6 +356,10 @@ class Scheduler:
         self._deadlines.pop(sequence, None)
         self._trials.discard(sequence)
         self._batch.remove(sequence)
+        if sequence.guide_id and self._batch.in_flight:
+            self._batch.in_flight[-1].forgets.append(sequence.guide_id)
+        elif sequence.guide_id:
+            self.preparations.forget([sequence.guide_id])
         self._shares.leave(sequence)
         self._live -= 1
         if not self._live:

@@ -53,10 +53,12 @@ class Epoch:
             with self._working():
                 for result in frame.results:
                     self._core.apply(result)
+                for prepared in frame.prepared:
+                    self._core.take_prepared(prepared)
             if frame.faults:
                 self.fault = frame.faults[0]
                 return
-            if frame.results:
+            if frame.results or frame.prepared:
                 self._wake.set()
             for seconds in frame.silences:
                 frames.excused_seconds = seconds
@@ -177,6 +179,10 @@ class Epoch:
             self._traces.planned(plan, self._core.totals.preemptions)
         if plan is not None:
             self.plans.put(Plans(plans=[plan]))
+        if frames := self._core.preparations.frames:
+            for frame in frames:
+                self.plans.put(frame)
+            frames.clear()
         self._report()
         self._core.check_for_leaks()
         return plan is not None

@@ -42,7 +42,8 @@ class Extras:
     def __init__(self, order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> None:
         self._wanted = wanted = worker_pb2.Extras(
             prompt_length=len(order.prompt) // TOKEN_BYTES,
-            min_tokens=order.min_tokens,
+            # A grammar may allow nothing but the end, so its guide sees to min_tokens.
+            min_tokens=0 if order.min_tokens and order.guide.grammar else order.min_tokens,
             stop_token_ids=order.stop_token_ids,
             second_segment_start=order.second_segment_start,
         )

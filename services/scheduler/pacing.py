@@ -21,14 +21,15 @@ class Pacer:
         self._least_step_seconds = math.inf
         self._least_token_seconds = math.inf
 
-    def observe(self, tokens: int, busy_seconds: float) -> None:
+    def observe(self, tokens: int, busy_seconds: float, guide_seconds: float = 0) -> None:
         self.hold_until = -math.inf
         self._least_step_seconds = min(self._least_step_seconds, busy_seconds)
         self._least_token_seconds = min(self._least_token_seconds, busy_seconds / tokens)
         if not self._overlap or (self._on_cpu and busy_seconds > LONG_CPU_STEP_SECONDS):
             self.depth = 1
         else:
-            self.depth = min(2 + int(ROUND_TRIP_SECONDS / max(busy_seconds, 1e-6)), MAX_DEPTH)
+            delay = ROUND_TRIP_SECONDS + guide_seconds
+            self.depth = min(2 + int(delay / max(busy_seconds, 1e-6)), MAX_DEPTH)
 
     def gather(self, tokens: int, now: float) -> None:
         """A step has just left for an idle device, and may be the head of a burst.

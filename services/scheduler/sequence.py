@@ -50,8 +50,11 @@ class Sequence:
         "client",
         "ended",
         "extras",
+        "forced_before",
         "generates",
+        "guide_id",
         "id",
+        "jumps",
         "limit",
         "planned",
         "preemptions",
@@ -87,6 +90,10 @@ class Sequence:
         self.wants_logprobs = self.sampling.HasField("top_logprobs")
         self.cached_tokens = 0
         self.arrived_at = self.queue_seconds = 0.0
+        # Set once the worker has prepared its guide, if it has one.
+        self.guide_id = self.forced_before = 0
+        # Whether one step may advance it by several tokens.
+        self.jumps = False
         self.preemptions = 0
         self.started = False
         self.ended = False
@@ -103,5 +110,8 @@ class Sequence:
         if not self.started:
             self.started = True
             self.client.progress.started.add(
-                id=self.id, cached_tokens=self.cached_tokens, queue_seconds=self.queue_seconds
+                id=self.id,
+                cached_tokens=self.cached_tokens,
+                queue_seconds=self.queue_seconds,
+                forced_tokens=self.forced_before,
             )

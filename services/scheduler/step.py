@@ -28,6 +28,10 @@ class Step:
         self.completes: list[Sequence] = []
         # Sequences whose slot and pages are free once this step is acknowledged.
         self.releases: list[Sequence] = []
+        # Those that may advance by several tokens, and by how many at most.
+        self.jumps: dict[Sequence, int] = {}
+        # Guides that the worker can forget once this step is acknowledged.
+        self.forgets: list[int] = []
         # The device's wait before such a step is nobody's fault.
         self.follows_rest = False
         self._plan = Plan(step=number)
@@ -46,6 +50,8 @@ class Step:
         admission = self._plan.admissions.add()
         admission.slot = slot
         admission.sampling.CopyFrom(sequence.sampling)
+        if sequence.guide_id:
+            admission.guide_id = sequence.guide_id
         if sequence.extras:
             sequence.extras.describe(admission.extras, sequence.tokens)
         writes = array("i", (slot,)) * (3 * len(pages))
@@ -63,6 +69,13 @@ class Step:
         # A full step then has exactly the budget's rows, which a GPU need not pad.
         if 16 * len(sequences) <= self.budget:
             self.budget -= len(sequences)
+
+    def jump(self, sequence: Sequence, most: int) -> None:
+        """Takes no budget: the worker advances by more than one only where the step has room."""
+        self._spans.append(_pack_span(sequence.slot, ADVANCE, most, 1))
+        self.samplers.append(sequence)
+        self.jumps[sequence] = most
+        self.advanced_tokens += 1
 
     def feed(self, sequence: Sequence, start: int) -> int:
         """Feed known tokens as the budget allows, and sample if they are the last.
@@ -96,10 +109,24 @@ class Step:
 
     def read(self, result: Result) -> zip[tuple[Sequence, int]]:
         """Each token of `result`, with its sequence."""
-        tokens = result.tokens
-        if result.step != self.number or len(tokens) != 4 * len(self.samplers):
+        owners = self._land(result) if self.jumps else self.samplers
+        if result.step != self.number or len(result.tokens) != 4 * len(owners):
             raise ProtocolError(
-                f"step {self.number} should give {len(self.samplers)} tokens, "
-                f"but the worker sent {len(tokens) / 4:g} for step {result.step}"
+                f"step {self.number} should give {len(owners)} tokens, "
+                f"but the worker sent {len(result.tokens) / 4:g} for step {result.step}"
             )
-        return zip(self.samplers, array("i", tokens), strict=True)
+        return zip(owners, array("i", result.tokens), strict=True)
+
+    def _land(self, result: Result) -> list[Sequence]:
+        """Give back the positions that were planned for jumps and not used."""
+        counts = [count for count in array("i", result.counts) if count]
+        if len(counts) != len(self.samplers):
+            raise ProtocolError(f"the worker sent the wrong counts for step {self.number}")
+        owners: list[Sequence] = []
+        for sequence, count in zip(self.samplers, counts, strict=True):
+            most = self.jumps.get(sequence, 1)
+            if not 0 < count <= most:
+                raise ProtocolError(f"a span of step {self.number} gave {count} of {most} tokens")
+            sequence.planned -= most - count
+            owners += [sequence] * count
+        return owners

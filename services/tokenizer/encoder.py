@@ -4,9 +4,10 @@ import json
 
 from radixmesh.arrays import pack, unpack
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest, EncodeResponse
+from radixmesh.services.tokenizer.grammars import Grammar, Grammars, serialize
 from radixmesh.services.tokenizer.loading import load_template, load_tokenizer
 from radixmesh.services.tokenizer.renderer import CLOCK
-from radixmesh.services.tokenizer.templates import PromptError, prompt_text
+from radixmesh.services.tokenizer.templates import GrammarError, PromptError, prompt_text
 from radixmesh.settings import Settings
 
 _CHARACTERS_PER_TOKEN = 64
@@ -24,6 +25,7 @@ class Encoder:
         self._encode("Hello", add_special_tokens=True)
         # A special token adds no text, so only its id can end a turn.
         added = self._tokenizer.added_tokens_decoder.items()
+        self.grammars = Grammars(dict(added))
         special = {token.content: token_id for token_id, token in added if token.special}
         stops = self.template.stops if self.template else ()
         self._turn_end = EncodeResponse(
@@ -40,6 +42,11 @@ class Encoder:
             ids, response.second_segment_start = self._encode_segments(request)
         else:
             ids = self._encode(request.text, add_special_tokens=not request.bare)
+        try:
+            if grammars := self._grammars(request):
+                response.grammar = serialize(grammars)
+        except RecursionError:
+            raise GrammarError("the grammar nests too deeply") from None
         response.count = len(ids)
         if len(ids) <= (request.max_tokens or len(ids)):
             response.ids = pack(ids)
@@ -50,6 +57,10 @@ class Encoder:
             [unpack(request.ids).tolist()], skip_special_tokens=not request.keep_special_tokens
         )
         return str(text)
+
+    def _grammars(self, request: EncodeRequest) -> list[Grammar]:
+        """What the whole output must match. They are checked afterwards."""
+        return self.grammars.translate(request.constraint) if request.HasField("constraint") else []
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = self._tokenizer.encode(

@@ -14,8 +14,9 @@ from radixmesh.mesh.v1 import tokenizer_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
 from radixmesh.metrics import Buckets, Page, process
+from radixmesh.services.tokenizer.checker import Checker
 from radixmesh.services.tokenizer.encoder import Encoder
-from radixmesh.services.tokenizer.templates import BrokenTemplateError, PromptError
+from radixmesh.services.tokenizer.templates import BrokenTemplateError, GrammarError, PromptError
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap, phase
 from radixmesh.vocabulary import tokenizer_id
@@ -30,6 +31,7 @@ class Tokenizer(TokenizerServicer):
         self._settings = settings
         self._encoder = Encoder(settings)
         self._id = tokenizer_id(settings)
+        self._checker = Checker(settings)
         self._chat_threads = ThreadPoolExecutor(_CHAT_THREADS)
         self._durations = Buckets()
 
@@ -66,7 +68,12 @@ class Tokenizer(TokenizerServicer):
         began = time.monotonic()
         try:
             with tracing.serving("encode", context):
-                return await self._encode(request)
+                response = await self._encode(request)
+            if response.grammar:
+                await self._checker.check(response.grammar)
+            return response
+        except GrammarError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:500])
         except PromptError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
         finally:

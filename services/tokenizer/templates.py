@@ -27,6 +27,10 @@ class BrokenTemplateError(PromptError):
     """No messages would do."""
 
 
+class GrammarError(PromptError):
+    """What the output is to match is at fault."""
+
+
 class Template(Protocol):
     stops: Sequence[str]
     """What ends a turn, besides the model's end tokens."""

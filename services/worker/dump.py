@@ -14,7 +14,7 @@ from radixmesh.arrays import Ints, pack
 from radixmesh.errors import StartupError
 from radixmesh.kernels import reference
 from radixmesh.mesh.v1.worker_pb2 import Plan
-from radixmesh.services.worker.backends import Backend, Edit, Sampled, States, Wrap
+from radixmesh.services.worker.backends import Backend, Edit, Masks, Sampled, States, Wrap
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
 from radixmesh.services.worker.slots import Step, ragged_range
@@ -70,10 +70,15 @@ class DumpingBackend:
         torch.save(values, self._folder / f"Pass{next(self._passes):05d}.pt")
         return states
 
-    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
-        sampled = self._backend.sample(step, states, edit)
+    def sample(
+        self, step: Step, states: States, edit: Edit | None = None, masks: Masks | None = None
+    ) -> Sampled:
+        sampled = self._backend.sample(step, states, edit, masks)
         self._last_tokens[step.slots] = sampled.tokens.cpu().numpy()[states.rows]
         return sampled
+
+    def mask(self, scores: Tensor, masks: Masks) -> None:
+        self._backend.mask(scores, masks)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._backend.logits(hidden)

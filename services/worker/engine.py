@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +11,10 @@ import torch
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Result
 from radixmesh.services.worker.backends import Trunk
-from radixmesh.services.worker.slots import Slots, Step
+from radixmesh.services.worker.generation import Generator
+from radixmesh.services.worker.guides.registry import Guides
+from radixmesh.services.worker.guides.turn import Turn
+from radixmesh.services.worker.slots import NO_JUMPS, Slots, Step
 from radixmesh.services.worker.transfers import Delivery
 
 
@@ -52,10 +56,17 @@ class _Flight:
     deliveries: list[Delivery]
     began: _Mark
     ended: _Mark
+    pause: tuple[_Mark, _Mark] | None = None
+    """From its trunk's end to the launch of a head that needed masks."""
 
 
 class Engine:
-    def __init__(self, runner: Runner, info: ModelInfo, capacity: Capacity) -> None:
+    def __init__(
+        self, runner: Runner, info: ModelInfo, capacity: Capacity, guides: Guides | None = None
+    ) -> None:
+        self.guides = guides
+        self.unfinished: tuple[_Flight, Turn, Callable[[], list[Delivery]]] | None = None
+        """A step whose head waits for `finish`. No other may be launched before."""
         self.info, self.capacity, self.backend = info, capacity, runner.backend
         self._runner = runner
         self._stream = torch.cuda.default_stream() if info.device == "cuda" else None
@@ -65,7 +76,7 @@ class Engine:
 
     @property
     def in_flight(self) -> int:
-        return len(self._flights)
+        return len(self._flights) + bool(self.unfinished)
 
     def oldest(self) -> tuple[object, int] | None:
         """What marks the step that the device is on, and its count of tokens."""
@@ -76,16 +87,39 @@ class Engine:
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""
         self._flights.clear()
+        self.unfinished = None
+        if self.guides:
+            self.guides.reset()
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
-        step = self._slots.apply(plan)
+        guides = self.guides if self.guides and self.guides.prepared else None
+        jumps = guides.begin(plan) if guides else NO_JUMPS
+        step = self._slots.apply(plan, jumps)
         began = _Mark(self._stream)
         for admission in step.admissions:
             self._runner.admit(admission)
+        if guides and (turn := guides.turn(step, jumps)):
+            assert isinstance(self._runner, Generator)
+            draw = self._runner.run_guided(turn)
+            flight = _Flight(plan.step, len(step.tokens), [], began, _Mark(self._stream))
+            self.unfinished = flight, turn, draw
+            self.finish()
+            return
         deliveries = self._runner.run(step)
         ended = _Mark(self._stream)
         self._flights.append(_Flight(plan.step, len(step.tokens), deliveries, began, ended))
+
+    def finish(self) -> None:
+        """Launch the waiting head, if every step before it has been collected. Never waits."""
+        if self.unfinished and not self._flights:
+            (flight, turn, draw), self.unfinished = self.unfinished, None
+            with torch.inference_mode():
+                turn.make_masks()
+                resumed = _Mark(self._stream)
+                flight.deliveries = draw()
+            flight.pause, flight.ended = (flight.ended, resumed), _Mark(self._stream)
+            self._flights.append(flight)
 
     def collect(self) -> list[Result]:
         """The results of the steps that have ended. Never waits."""
@@ -100,6 +134,10 @@ class Engine:
             busy_seconds=flight.ended.since(flight.began),
             idle_seconds=flight.began.since(self._last_end),
         )
+        if flight.pause:
+            waited = flight.pause[1].since(flight.pause[0])
+            result.busy_seconds -= waited
+            result.idle_seconds += waited
         self._last_end = flight.ended
         for deliver in flight.deliveries:
             deliver(result)

@@ -1,5 +1,6 @@
 """A step of a model that generates: the forward pass, readouts, rules and the draw."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from radixmesh.mesh.v1.worker_pb2 import Admission, Result
 from radixmesh.services.worker.backends import Backend, Sampled, Scores, States
+from radixmesh.services.worker.guides.turn import Turn
 from radixmesh.services.worker.logprobs import Scorer
-from radixmesh.services.worker.readouts import Reader
+from radixmesh.services.worker.readouts import Reader, Reads
 from radixmesh.services.worker.rules import RULES, Draws, Rule
-from radixmesh.services.worker.slots import Step
+from radixmesh.services.worker.slots import Jumps, Step
 from radixmesh.services.worker.tap import Tap
 from radixmesh.services.worker.transfers import Delivery, download, upload
 
@@ -43,11 +45,31 @@ class Generator:
             self._until[slot] = [rule.admit(admission) for rule in self._rules]
 
     def run(self, step: Step) -> list[Delivery]:
-        has_extras = np.count_nonzero(self._has_extras.take(step.slots))
+        return self._draw(step, *self._forward(step))
+
+    def run_guided(self, turn: Turn) -> Callable[[], list[Delivery]]:
+        """Launch the trunk. What this returns launches the rest, once the turn has its masks."""
+        return partial(self._draw, turn.step, *self._forward(turn.step), turn)
+
+    def _forward(self, step: Step) -> tuple[States, bool, Reads | None, Tap | None]:
+        has_extras = np.count_nonzero(self._has_extras.take(step.slots)) > 0
         reads = self._reader.find(step) if has_extras else None
         tap = Tap(step) if step.embeddings or (reads and reads.needs_all_rows) else None
-        states = self.backend.forward(step, tap.wrap if tap else None)
-        sampled = (self._sample_by_rules if has_extras else self.backend.sample)(step, states)
+        return self.backend.forward(step, tap.wrap if tap else None), has_extras, reads, tap
+
+    def _draw(
+        self,
+        step: Step,
+        states: States,
+        has_extras: bool,
+        reads: Reads | None,
+        tap: Tap | None,
+        turn: Turn | None = None,
+    ) -> list[Delivery]:
+        if has_extras or turn:
+            sampled = self._sample_by_rules(step, states, turn)
+        else:
+            sampled = self.backend.sample(step, states)
         tokens = download(sampled.tokens)
 
         def deliver_tokens(result: Result) -> None:
@@ -68,9 +90,11 @@ class Generator:
             deliveries.append(deliver_logprobs)
         if reads:
             deliveries += self._reader.read(step, reads, tap.states if tap else states)
+        if turn:
+            deliveries.append(turn.deliver)
         return deliveries
 
-    def _sample_by_rules(self, step: Step, states: States) -> Sampled:
+    def _sample_by_rules(self, step: Step, states: States, turn: Turn | None) -> Sampled:
         positions = step.starts + step.counts
         applies = (positions < self._until[step.slots].T) & step.samples
         due = [
@@ -78,15 +102,37 @@ class Generator:
             for rule, spans in zip(self._rules, applies, strict=True)
             if spans.any()
         ]
-        sampled = self.backend.sample(step, states, partial(_edit, due) if due else None)
+        masks = turn.masks(states.rows) if turn else None
+        # Logprobs are of the raw logits, so masks may change those only where none are wanted.
+        if not (due or (turn and (turn.processed or self._scored[step.slots].any()))):
+            return self.backend.sample(step, states, masks=masks)
+        if turn and turn.jumps:
+            _note_jumps(due, turn.jumps)
+
+        def edit(logits: Tensor) -> Scores:
+            # In half precision, a small penalty would round to nothing.
+            scores = Scores(logits.to(torch.float32, copy=True))
+            if turn and masks:
+                for span, guide in turn.processed:
+                    guide.process(scores.values[int(states.rows[span])])
+                self.backend.mask(scores.values, masks)
+            for rule, draws in due:
+                rule.apply(scores, draws)
+            return scores
+
+        sampled = self.backend.sample(step, states, edit)
         for rule, _ in due:
             rule.note(sampled.tokens)
         return sampled
 
 
-def _edit(due: list[tuple[Rule, Draws]], logits: Tensor) -> Scores:
-    # In half precision, a small penalty would round to nothing.
-    scores = Scores(logits.to(torch.float32, copy=True))
+def _note_jumps(due: list[tuple[Rule, Draws]], jumps: Jumps) -> None:
     for rule, draws in due:
-        rule.apply(scores, draws)
-    return scores
+        forced = [
+            (slot, position, token)
+            for slot, end in zip(draws.slots.tolist(), draws.positions.tolist(), strict=True)
+            if slot in jumps
+            for position, token in enumerate(jumps[slot], end - len(jumps[slot]))
+        ]
+        if forced:
+            rule.note_forced(*np.array(forced, np.int32).T)

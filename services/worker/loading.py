@@ -21,6 +21,8 @@ from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.dump import DumpingBackend
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.generation import Generator
+from radixmesh.services.worker.guides.library import Library
+from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
@@ -79,7 +81,10 @@ def _load_decoder(
         backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
     if head:
         return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
-    return Engine(Generator(backend, capacity.num_slots, config.vocab_size, device), info, capacity)
+    generator = Generator(backend, capacity.num_slots, config.vocab_size, device)
+    with phase("load vocabulary"):
+        guides = Guides(Library(settings, info), info, capacity)
+    return Engine(generator, info, capacity, guides)
 
 
 def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:

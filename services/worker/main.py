@@ -15,12 +15,13 @@ import torch
 from radixmesh import tracing
 from radixmesh.links import PROTOCOL, LinkError, Outbox, check_hello, listen, until_first_ends
 from radixmesh.mesh.v1.common_pb2 import Hello
-from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Results
+from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Preparation, Prepared, Results
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from radixmesh.metrics import Page, process
 from radixmesh.services.worker import layers
 from radixmesh.services.worker.dump import feed_file
 from radixmesh.services.worker.engine import Engine
+from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.profiler import Profiler
 from radixmesh.services.worker.traces import Traces
@@ -102,6 +103,11 @@ class Worker(WorkerServicer):
                     outbox.put(Results(pings=frame.pings))
                 for plan in frame.plans:
                     plans.put_nowait(plan)
+                if engine.guides and (frame.preparations or frame.forgotten):
+                    for guide_id in frame.forgotten:
+                        engine.guides.forget(guide_id)
+                    for preparation in frame.preparations:
+                        _prepare(engine.guides, preparation, outbox)
                 for command in frame.commands:
                     await self._profiler.obey(command, outbox)
 
@@ -127,7 +133,9 @@ class Worker(WorkerServicer):
         profiler, traces = self._profiler, self._traces
         try:
             while True:
-                if plans.qsize() or not (engine.in_flight or time.monotonic() < awake_until):
+                if engine.unfinished:
+                    engine.finish()
+                elif plans.qsize() or not (engine.in_flight or time.monotonic() < awake_until):
                     plan = await plans.get()
                     launch = profiler.launch if profiler.wanted else engine.launch
                     if engine.backend.asynchronous:
@@ -168,6 +176,16 @@ class Worker(WorkerServicer):
 
     def _mark(self) -> object:
         return (self._step, layers.layers_begun) if self._step and not self._step.done() else None
+
+
+def _prepare(guides: Guides, preparation: Preparation, outbox: Outbox[Results]) -> None:
+    def answer(prepared: Prepared) -> None:
+        outbox.put(Results(prepared=[prepared]))
+
+    if isinstance(outcome := guides.prepare(preparation), Prepared):
+        answer(outcome)
+    else:
+        asyncio.wrap_future(outcome).add_done_callback(lambda done: answer(done.result()))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -44,6 +44,9 @@ class Rule:
     def note(self, tokens: Tensor) -> None:
         """Follows each `apply`, with the token that every row drew."""
 
+    def note_forced(self, slots: Ints, positions: Ints, tokens: Ints) -> None:
+        """Tokens that were not drawn. This comes before the `apply` that follows them."""
+
 
 class _Lists:
     """A list for each slot on the device, as wide as the longest so far has needed."""
@@ -101,6 +104,12 @@ class _Penalty(Rule):
     def note(self, tokens: Tensor) -> None:
         rows, slots, lengths = self._places
         self._seen.table[slots, lengths] = tokens[rows]
+
+    def note_forced(self, slots: Ints, positions: Ints, tokens: Ints) -> None:
+        columns = positions - self._skipped[slots]
+        self._seen.reserve(int(columns.max()) + 1)
+        described = upload(np.array([slots, columns, tokens]), self._device)
+        self._seen.table[described[0], described[1]] = described[2].int()
 
 
 class Repetition(_Penalty):

@@ -1,7 +1,8 @@
 """The host's view of the running sequences, which turns each plan into a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,11 @@ from radixmesh.kernels.draws import DRAW, noise_keys
 from radixmesh.links import LinkError
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.worker_pb2 import Admission, Embeddings, Plan
+
+Jumps = Mapping[int, list[int]]
+"""By slot, the tokens that an advancing span feeds after the slot's last sample."""
+
+NO_JUMPS: Jumps = MappingProxyType({})
 
 
 @dataclass
@@ -43,7 +49,7 @@ class Slots:
         self._draws = np.zeros(capacity.num_slots, DRAW)
         self._advanced: tuple[bytes, Step] | None = None
 
-    def apply(self, plan: Plan) -> Step:
+    def apply(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> Step:
         for admission in plan.admissions:
             slot, sampling = admission.slot, admission.sampling
             top_k = min(sampling.top_k or 2**31 - 1, 2**31 - 1)
@@ -55,15 +61,15 @@ class Slots:
                 raise LinkError("a plan names a page outside the pool")
             self.page_table[writes[:, 0], writes[:, 1]] = writes[:, 2]
 
-        if self._advanced and self._advanced[0] == plan.spans and not plan.admissions:
+        if self._advanced and self._advanced[0] == plan.spans and not (plan.admissions or jumps):
             step = self._repeat(self._advanced[1], writes)
         else:
-            step = self._resolve(plan, writes)
+            step = self._resolve(plan, writes, jumps)
         self._lengths[step.slots] = ends = step.starts + step.counts
         if ends.max() > self._context_length:
             raise LinkError("a plan passes the context's limit of tokens")
         step.draws["key"] = noise_keys(self._seeds[step.slots], ends)
-        self._advanced = None if plan.tokens else (plan.spans, step)
+        self._advanced = None if plan.tokens or jumps else (plan.spans, step)
         return step
 
     def _repeat(self, last: Step, writes: Ints) -> Step:
@@ -71,18 +77,25 @@ class Slots:
         arrays = last.slots, last.starts + 1, last.counts, last.samples, last.tokens
         return Step(*arrays, last.draws.copy(), writes, self.page_table, streak=last.streak + 1)
 
-    def _resolve(self, plan: Plan, writes: Ints) -> Step:
+    def _resolve(self, plan: Plan, writes: Ints, jumps: Jumps) -> Step:
         slots, starts, counts, logits = unpack(plan.spans).reshape(-1, 4).T
         advancing = starts == ADVANCE
         starts = np.where(advancing, self._lengths[slots], starts)
+        counts = np.where(advancing, 1, counts)
         tokens = (~slots).repeat(counts)
         known = unpack(plan.tokens)
         if len(tokens) != len(known) + np.count_nonzero(advancing) or logits.max() > 1:
-            raise LinkError("a span must feed its tokens or advance by one, and sample at most one")
+            raise LinkError("a span must feed its tokens or advance, and sample at most one")
         if len(known) > self._capacity.max_feed_tokens:
             raise LinkError("a plan passes the step's limit of tokens")
         if len(known):
             tokens[(~advancing).repeat(counts)] = known
+        if jumps:
+            runs = [jumps.get(slot, ()) for slot in slots.tolist()]
+            lengths = np.array([len(run) for run in runs], np.int32)
+            places = counts.cumsum().repeat(lengths)
+            tokens = np.insert(tokens, places, [token for run in runs for token in run])
+            counts += lengths
         arrays = slots, starts, counts, logits > 0, tokens, self._draws[slots], writes
         return Step(*arrays, self.page_table, plan.admissions, plan.embeddings)
 

@@ -142,7 +142,7 @@ def test_a_chat_with_ids_only_and_a_made_up_id_and_seed(echo):
         ({}, "input is missing"),
         ({"chat": {}}, "messages"),
         ({"text": "a", "adapter": "b"}, "adapter is not supported.*'adapters'"),
-        ({"text": "a", "constraint": {"json_schema": ""}}, "constraint is not supported"),
+        ({"text": "a", "constraint": {"grammar": {"text": "a"}}}, "syntax must be"),
         ({"chat": {"messages": [{"role": "user", "parts": [{"media": {}}]}]}}, "media"),
         ({"embeddings": {"columns": 2, "values": [1]}}, "no rows"),
         ({"embeddings": {"columns": 2}}, "empty"),

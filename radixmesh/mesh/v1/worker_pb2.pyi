@@ -43,7 +43,7 @@ class Plans(_message.Message):
     def preparations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Preparation]: ...
     @_builtins.property
     def forgotten(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Ids of guides that no plan in flight, and no later one, names. Applied after `preparations`."""
+        """Ids of guides that no plan in flight, and no later one, names. Each was answered as prepared."""
 
     @_builtins.property
     def marks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TraceMark]:

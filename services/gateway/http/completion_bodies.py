@@ -7,7 +7,7 @@ import msgspec
 from radixmesh.services.gateway.draft import Chat, Draft, Prompt, pack_ids
 from radixmesh.services.gateway.errors import invalid, unsupported
 from radixmesh.services.gateway.gateway import new_id
-from radixmesh.services.gateway.http import sessions
+from radixmesh.services.gateway.http import guides, sessions
 from radixmesh.services.gateway.http.messages import chat_messages
 from radixmesh.services.gateway.http.sampling import NAMES, SamplingFields, salt_of
 from radixmesh.services.gateway.http.schema import Neutral, Prompts, Schema, split_prompts
@@ -52,10 +52,12 @@ class CommonBody(OpenAiBody, kw_only=True):
     return_hidden_states: bool | Literal["last"] | None = None
     return_token_ids: bool | None = None
     session_params: dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
 
     def openai_draft(self, prompt: Prompt, names: dict[str, str], request_id: str) -> Draft:
         draft = OpenAiBody.openai_draft(self, prompt, names, request_id)
         draft.n, draft.hidden_states = self.n, bool(self.return_hidden_states)
+        guides.set_format(draft, self.response_format, "response_format")
         sessions.join(draft, self.session_params)
         return draft
 
@@ -90,12 +92,10 @@ STORAGE: Neutral = {
     "prompt_cache_retention": ("in_memory", "in-memory"),
     "service_tier": ("auto", "default"),
 }
-_PLAIN_TEXT: Neutral = {"response_format": ({"type": "text"},)}
-_COMPLETION = Schema(CompletionBody, _PLAIN_TEXT)
+_COMPLETION = Schema(CompletionBody)
 _CHAT = Schema(
     ChatBody,
     {
-        **_PLAIN_TEXT,
         **STORAGE,
         "modalities": (["text"],),
         "verbosity": ("medium",),

@@ -12,7 +12,7 @@ from radixmesh.services.gateway.deltas import Delta, text_of
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation, Request
-from radixmesh.services.gateway.http import io, logprobs
+from radixmesh.services.gateway.http import guides, io, logprobs
 from radixmesh.services.gateway.http.completion_bodies import (
     ChatBody,
     CommonBody,
@@ -54,7 +54,10 @@ def usage(requests: Sequence[Request], so_far: tuple[int, int] | None = None) ->
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in requests)},
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": reasoning_tokens,
+            **guides.forced(0 if so_far else sum(each.forced_tokens for each in requests)),
+        },
         "reasoning_tokens": reasoning_tokens,
     }
 

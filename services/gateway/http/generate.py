@@ -12,7 +12,7 @@ from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation
-from radixmesh.services.gateway.http import generate_body, io
+from radixmesh.services.gateway.http import generate_body, guides, io
 from radixmesh.services.gateway.http.schema import Json
 from radixmesh.services.gateway.http.timings import meta_times
 from radixmesh.services.gateway.output import Finish, Logprob, Output, rows, spell
@@ -95,6 +95,7 @@ class Answer:
             **{name: entries.raw() for name, entries in self._lists.items()},
         }
         if output.finish:
+            meta |= guides.forced(generation.forced_tokens)
             meta |= meta_times(request)
         return {"text": self._text, "output_ids": self._token_ids.raw(), "meta_info": meta}
 

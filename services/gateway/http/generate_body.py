@@ -37,6 +37,7 @@ class GenerateBody(msgspec.Struct):
     extra_key: str | list[str | None] | None = None
     session_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
     priority: int | list[int | None] | None = None
+    custom_logit_processor: str | list[str | None] | None = None
 
 
 class Parsed(NamedTuple):
@@ -78,7 +79,10 @@ def parse(fields: dict[str, Any]) -> Parsed:
         if own["sampling_params"] is not source:
             source = own["sampling_params"]
             params = _SAMPLING.parse(own["sampling_params"] or {}, "sampling_params.")
-        drafts.append(draft := params.draft(prompt, names, body.stream))
+        own_params = params
+        if processor := own["custom_logit_processor"]:
+            own_params = msgspec.structs.replace(params, custom_logit_processor=processor)
+        drafts.append(draft := own_params.draft(prompt, names, body.stream))
         draft.request_id = ids[index]
         _complete(draft, params, own)
         sessions.join(draft, own["session_params"])

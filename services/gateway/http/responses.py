@@ -13,7 +13,7 @@ from radixmesh.services.gateway.draft import Chat, Draft, Message
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid, unsupported
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation
-from radixmesh.services.gateway.http import io, logprobs
+from radixmesh.services.gateway.http import guides, io, logprobs
 from radixmesh.services.gateway.http.completion_bodies import (
     STORAGE,
     OpenAiBody,
@@ -53,12 +53,12 @@ class Reasoning(msgspec.Struct):
 
 
 class TextOptions(msgspec.Struct):
-    pass
+    format: dict[str, Any] | None = None
 
 
 _BODY = Schema(ResponsesBody, {**STORAGE, "background": (False,), "truncation": ("disabled",)})
 _REASONING = Schema(Reasoning, {"summary": ("auto",)})
-_TEXT = Schema(TextOptions, {"format": ({"type": "text"},), "verbosity": ("medium",)})
+_TEXT = Schema(TextOptions, {"verbosity": ("medium",)})
 _NAMES = NAMES | {
     "prompt": "input",
     "max_tokens": "max_output_tokens",
@@ -114,7 +114,7 @@ def _id_in(request: web.BaseRequest) -> str:
 
 
 def _draft(body: ResponsesBody) -> Draft:
-    _TEXT.parse(body.text or {}, "text.")
+    text = _TEXT.parse(body.text or {}, "text.")
     effort = _REASONING.parse(body.reasoning or {}, "reasoning.").effort
     if any(name not in _INCLUDABLE for name in body.include or ()):
         raise unsupported("include", f"it may have only {_LOGPROBS!r}")
@@ -129,6 +129,7 @@ def _draft(body: ResponsesBody) -> Draft:
     chat = Chat(messages, with_effort(body.chat_template_kwargs, effort), tools=tools)
     draft = body.openai_draft(chat, _NAMES, f"resp_{secrets.token_hex(16)}")
     draft.max_tokens = body.max_output_tokens
+    guides.set_format(draft, text.format, "text.format")
     if body.top_logprobs or _LOGPROBS in (body.include or ()):
         draft.top_logprobs = body.top_logprobs or 0
     return draft
@@ -162,7 +163,7 @@ class Answer:
             "top_p": model.top_p if body.top_p is None else body.top_p,
             "top_logprobs": body.top_logprobs or 0,
             "metadata": body.metadata or {},
-            "text": {"format": {"type": "text"}},
+            "text": {"format": (body.text or {}).get("format") or {"type": "text"}},
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -196,7 +197,10 @@ class Answer:
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": output.end,
-                "output_tokens_details": {"reasoning_tokens": self._choice.reasoning_tokens},
+                "output_tokens_details": {
+                    "reasoning_tokens": self._choice.reasoning_tokens,
+                    **guides.forced(self._choice.forced_tokens),
+                },
                 "total_tokens": request.prompt_tokens + output.end,
             },
         }

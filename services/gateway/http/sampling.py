@@ -1,12 +1,15 @@
 """The fields that every HTTP format spells alike."""
 
+from typing import Any
+
 import msgspec
 
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import Draft, Prompt
+from radixmesh.services.gateway.http import guides
 from radixmesh.services.gateway.http.schema import as_list
 
-NAMES = {
+NAMES = guides.NAMES | {
     "request_id": "rid",
     "stop_patterns": "stop_regex",
     "hidden_states": "return_hidden_states",
@@ -28,9 +31,16 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    choices: list[str] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    custom_logit_processor: str | list[str] | None = None
+    custom_params: dict[str, Any] | None = None
 
     def draft(self, prompt: Prompt, names: dict[str, str], stream: bool | None) -> Draft:
-        return Draft(
+        draft = Draft(
             names=names,
             prompt=prompt,
             chunks_per_second=limits.EVENT_STREAM_CHUNKS if stream else limits.SHARED_CHUNKS,
@@ -49,6 +59,12 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             include_stop=bool(self.no_stop_trim),
             keep_special_tokens=self.skip_special_tokens is False,
         )
+        for name, kind in guides.KINDS:
+            if (value := getattr(self, name)) is not None:
+                guides.constrain(draft, kind, value, name)
+        if self.custom_logit_processor or self.custom_params:
+            guides.set_processors(draft, self.custom_logit_processor, self.custom_params or {})
+        return draft
 
 
 def salt_of(cache_salt: str | None, extra_key: str | None) -> str:

@@ -16,12 +16,14 @@ Neutral = Mapping[str, tuple[object, ...]]
 Prompts = str | list[int | str | list[int]]
 """A text or token ids, or a list of either."""
 
-_ALWAYS_NEUTRAL: Neutral = {"custom_params": ({},)}
 _INSTEAD = {
-    "json_schema regex ebnf structural_tag response_format format guided_json guided_regex "
-    "guided_choice guided_grammar": "output cannot be constrained; ask for the form in the prompt",
     "functions function_call": "use tools and tool_choice",
     "tools tool_choice": "send a chat to /v1/chat/completions or /v1/responses",
+    "guided_json guided_regex guided_choice guided_grammar structured_outputs": (
+        "use json_schema, regex, choices or ebnf"
+    ),
+    "json_schema regex ebnf structural_tag custom_params": "put it into sampling_params",
+    "response_format": "use text.format in /v1/responses, or json_schema in sampling_params",
     "image_data video_data audio_data audio modalities": "prompts and output are only text",
     "lora_path": "merge the adapter into the checkpoint, and serve that",
     "session_id": "open a session with /open_session, and name it in session_params",
@@ -30,7 +32,6 @@ _INSTEAD = {
     "background": "stream the response, or wait for it",
     "replace": "to branch from a turn, name it with rid",
     "beam_width best_of": "use n, and compare the choices' logprobs",
-    "custom_logit_processor custom_params": "use logit_bias, or the penalties",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",
     "seed": "use sampling_params.sampling_seed",
     "sampling_seed": "use seed",
@@ -45,7 +46,7 @@ class Schema(Generic[Body]):
 
     def __init__(self, struct: type[Body], neutral: Neutral | None = None) -> None:
         self._struct = struct
-        self._neutral = {**_ALWAYS_NEUTRAL, **(neutral or {})}
+        self._neutral = neutral or {}
         self._known = frozenset(struct.__struct_fields__)
 
     def parse(self, fields: dict[str, Any], prefix: str = "") -> Body:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 from google.protobuf import message as protobuf
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -10,6 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.draft import (
     Chat,
+    Constraint,
     Draft,
     Embeddings,
     Message,
@@ -63,7 +65,8 @@ _DRAFT_NAMES = {
     **{field: field.name for field in pb.OutputOptions.DESCRIPTOR.fields},
     **{field: _STOPPING.get(field.name, field.name) for field in pb.Stopping.DESCRIPTOR.fields},
 }
-_CAPABILITIES = {"adapter": "adapters", "constraint": "constraints"}
+_SYNTAXES = {pb.GRAMMAR_SYNTAX_GBNF: "gbnf", pb.GRAMMAR_SYNTAX_LARK: "lark"}
+_CAPABILITIES = {"adapter": "adapters"}
 
 
 async def parse(kind: type[Parsed], data: bytes) -> Parsed:
@@ -104,7 +107,9 @@ def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float
                 draft.prompt_logprobs_start = max(value.prompt_start, 1)
         elif field.name == "resume":
             draft.resume = _resume(value)
-        elif field.name in _CAPABILITIES and value != pb.Constraint():
+        elif field.name == "constraint":
+            draft.constraint = _constraint(value)
+        elif field.name in _CAPABILITIES:
             raise _lacking(field.name, _CAPABILITIES[field.name])
     if request.HasField("session"):
         turn = request.session
@@ -189,6 +194,19 @@ def _resume(resume: pb.Resume) -> Resume:
     ]
     counts = resume.prompt_logprobs_received, resume.prompt_hidden_states_received
     return Resume(resume.token, choices, *counts)
+
+
+def _constraint(constraint: pb.Constraint) -> Constraint | None:
+    if (kind := constraint.WhichOneof("kind")) is None:
+        return None
+    param = f"constraint.{kind}"
+    if kind == "choices":
+        return Constraint(kind, msgspec.json.encode(constraint.choices.texts[:]).decode(), param)
+    if kind != "grammar":
+        return Constraint(kind, getattr(constraint, kind), param)
+    if constraint.grammar.syntax not in _SYNTAXES:
+        raise invalid(f"{param}.syntax", "must be GRAMMAR_SYNTAX_GBNF or GRAMMAR_SYNTAX_LARK")
+    return Constraint(_SYNTAXES[constraint.grammar.syntax], constraint.grammar.text, param)
 
 
 def _lacking(param: str, capability: str) -> ApiError:

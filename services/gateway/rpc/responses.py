@@ -67,7 +67,11 @@ def describe(model: ServedModel, can_chat: bool) -> pb.Model:
         name=model.name,
         fingerprint=model.fingerprint,
         architecture=model.info.architecture,
-        capabilities=[model.task, *["chat"] * (can_chat and model.task == "generate")],
+        capabilities=[
+            model.task,
+            *["constraints"] * (model.task == "generate" and not model.info.no_grammars),
+            *["chat"] * (can_chat and model.task == "generate"),
+        ],
         limits=_LIMITS,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
@@ -149,6 +153,7 @@ def _write_end(response: pb.GenerateResponse, request: Request) -> None:
     usage.cached = request.cached_tokens
     usage.output = request.output_tokens
     usage.reasoning = request.reasoning_tokens
+    usage.forced = request.forced_tokens
     write_timings(response.timings, request)
 
 

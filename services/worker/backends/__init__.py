@@ -42,9 +42,18 @@ class Scores:
 
 
 @dataclass
+class Masks:
+    """Which tokens each row may draw. Both are on the host."""
+
+    codes: Ints
+    """For each row, as `draws.UNMASKED` describes."""
+    bits: Tensor
+
+
+@dataclass
 class Sampled:
     logits: Tensor
-    """As the model gave them."""
+    """As the model gave them, but for the masks that `sample` was given."""
     tokens: Tensor
 
 
@@ -67,7 +76,12 @@ class Backend(Trunk, Protocol):
 
     def forward(self, step: Step, wrap: Wrap | None = None) -> States: ...
 
-    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+    def sample(
+        self, step: Step, states: States, edit: Edit | None = None, masks: Masks | None = None
+    ) -> Sampled:
         """Draw from the states of the last `forward`. Each slot keeps its token to advance from."""
+
+    def mask(self, scores: Tensor, masks: Masks) -> None:
+        """In place, for an `Edit`."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

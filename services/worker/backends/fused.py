@@ -17,10 +17,11 @@ from radixmesh.arrays import Ints
 from radixmesh.errors import StartupError
 from radixmesh.kernels import attention, sampling
 from radixmesh.kernels.attention import ITEM_WORDS
-from radixmesh.kernels.draws import DRAW, DRAW_WORDS
+from radixmesh.kernels.draws import DRAW, DRAW_WORDS, UNMASKED
 from radixmesh.kernels.launch import PROCESSORS
+from radixmesh.kernels.masks import mask
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.services.worker.backends import Edit, Pool, Sampled, Scores, States, Wrap
+from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.description import Description, Layout, Size, blank
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.items import Divider
@@ -35,6 +36,9 @@ _DIVIDE_EVERY = 32
 """A streak's items grow unevenly, so its attention is divided anew after this many steps."""
 
 _TOP_P_WORD = DRAW.fields["top_p"][1] // 4  # type: ignore[index]
+
+_Head = tuple[int, bool]
+"""A head's rows, and whether it applies masks."""
 
 
 def _buckets(most: int) -> list[int]:
@@ -77,8 +81,10 @@ class FusedBackend:
         self._weights = cache.new_empty(parts, pool.num_heads, dtype=torch.float32)
         self._hidden = cache.new_zeros(spans, model.head.weight.shape[1])
         self._logits = cache.new_empty(spans, len(model.head.weight))
+        self._mask_codes = ints(spans).fill_(UNMASKED)
+        self._mask_bits = ints(slots, -(-len(model.head.weight) // 32))
         self._last: Description | None = None
-        self._graphs: dict[Size | int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Size | _Head, torch.cuda.CUDAGraph] = {}
         try:
             if cache.is_cuda:
                 self._warm_up(graph_rows)
@@ -112,13 +118,21 @@ class FusedBackend:
             self._trunk(size)
         return States(self._hidden, rows)
 
-    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+    def sample(
+        self, step: Step, states: States, edit: Edit | None = None, masks: Masks | None = None
+    ) -> Sampled:
         spans = _round_up(len(step.slots), self._span_buckets)
-        if not edit and (graph := self._graphs.get(spans)):
+        if masked := masks is not None:
+            self._upload_masks(masks, spans)
+        if not edit and (graph := self._graphs.get((spans, masked))):
             graph.replay()
         else:
-            self._head(spans, edit)
+            self._head(spans, masked, edit)
         return Sampled(self._logits, self._tokens)
+
+    def mask(self, scores: torch.Tensor, masks: Masks) -> None:
+        self._upload_masks(masks, len(scores))
+        mask(scores, self._mask_codes, self._mask_bits)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
@@ -131,6 +145,13 @@ class FusedBackend:
     def _upload(self, words: Ints) -> None:
         staged = stage(words, self._description.device, torch.int32)
         self._description[: len(words)].copy_(staged, non_blocking=True)
+
+    def _upload_masks(self, masks: Masks, rows: int) -> None:
+        codes = np.full(rows, UNMASKED, np.int32)
+        codes[: len(masks.codes)] = masks.codes
+        staged = stage(codes, self._mask_codes.device, torch.int32)
+        self._mask_codes[:rows].copy_(staged, non_blocking=True)
+        self._mask_bits[: len(masks.bits)].copy_(masks.bits, non_blocking=True)
 
     def _trunk(self, size: Size, wrap: Callable[[Ops], Ops] = lambda ops: ops) -> None:
         at, words = Layout.of(size), self._description
@@ -150,8 +171,10 @@ class FusedBackend:
         ops = FusedOps(self._pool, self._last_tokens, tokens, cells, span_ends, work, self._hidden)
         self._model.forward(wrap(ops))
 
-    def _head(self, spans: int, edit: Edit | None = None) -> None:
+    def _head(self, spans: int, masked: bool, edit: Edit | None = None) -> None:
         logits = apply(self._logits[:spans], self._hidden[:spans], self._model.head)
+        if masked:
+            mask(logits, self._mask_codes, self._mask_bits)
         draws = self._description[Layout.of(Size(1, 1, 0, False)).draws :]
         scores = edit(logits) if edit else Scores(logits)
         if scores.kept is not None:
@@ -164,7 +187,7 @@ class FusedBackend:
         sizes += [self._size(rows, False) for rows in self._span_buckets]
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-        def prepare(key: Size | int, rows: int, launch: Callable[[], None]) -> None:
+        def prepare(key: Size | _Head, rows: int, launch: Callable[[], None]) -> None:
             if rows > graph_rows or not self._graphs:
                 launch()
                 torch.cuda.empty_cache()
@@ -177,15 +200,17 @@ class FusedBackend:
 
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
+            mask(self._logits[:1], self._mask_codes, self._mask_bits)
             # cuBLAS sets itself up in its first call, which cannot be captured.
             square = self._hidden.new_zeros(64, 64)
             torch.addmm(square[0], square @ square, square)
             for size in sorted(sizes, reverse=True):
                 self._upload(blank(size, self._num_slots))
                 prepare(size, size.rows, partial(self._trunk, size))
-                if not size.wide:
-                    prepare(size.spans, size.rows, partial(self._head, size.spans))
-            self._head(1, lambda logits: Scores(logits.float()))
+                for head in () if size.wide else [(size.spans, False), (size.spans, True)]:
+                    prepare(head, size.rows, partial(self._head, *head))
+            self._head(1, False, lambda logits: Scores(logits.float()))
+            mask(self._logits[:1].float(), self._mask_codes, self._mask_bits)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels import reference
-from radixmesh.services.worker.backends import Edit, Pool, Sampled, Scores, States, Wrap
+from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.plain_attention import PagedAttention, on_device
 from radixmesh.services.worker.backends.plain_layers import apply, normalize, prepare
 from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
@@ -31,8 +31,12 @@ class PlainBackend:
             ops: Ops = PlainOps(step, tokens, self._pool)
             return States(self._model.forward(wrap(ops, rows) if wrap else ops), rows)
 
-    def sample(self, step: Step, states: States, edit: Edit | None = None) -> Sampled:
+    def sample(
+        self, step: Step, states: States, edit: Edit | None = None, masks: Masks | None = None
+    ) -> Sampled:
         logits = self.logits(states.hidden)
+        if masks:
+            self.mask(logits, masks)
         scores, draws = edit(logits) if edit else Scores(logits), step.draws
         if scores.kept is not None:
             draws = draws.copy()
@@ -40,6 +44,9 @@ class PlainBackend:
         tokens = reference.sample(scores.values, draws)
         self._last_tokens[step.slots] = tokens.cpu().numpy()
         return Sampled(logits, tokens)
+
+    def mask(self, scores: Tensor, masks: Masks) -> None:
+        reference.mask(scores, masks.codes, masks.bits.numpy())
 
     def logits(self, hidden: Tensor) -> Tensor:
         return apply(hidden, self._model.head)

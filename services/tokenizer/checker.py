@@ -1,0 +1,103 @@
+"""Compiles each new grammar once, in a process that the kernel ends if it takes too long.
+
+Run as a module, this is that process. Each line of its input and output is JSON: first where the
+vocabulary is, then a grammar, which is answered with its fault or an empty text.
+"""
+
+import asyncio
+import hashlib
+import json
+import resource
+import signal
+import sys
+from collections import OrderedDict
+from contextlib import suppress
+
+from radixmesh.matchers import compile_grammar, complaint, load_vocabulary
+from radixmesh.services.tokenizer.templates import GrammarError
+from radixmesh.settings import Settings
+
+CPU_SECONDS = 2.0
+MEMORY_BYTES = 4 << 30
+MAX_BYTES = 2 << 20
+"""Of a grammar as it is sent to the worker."""
+
+_SETTINGS = "model_path", "revision", "tokenizer_path", "load_format"
+_PROCESSES = 2
+_REMEMBERED = 16_384
+
+
+class Checker:
+    def __init__(self, settings: Settings) -> None:
+        """No process starts until it is needed."""
+        self._greeting = json.dumps({name: getattr(settings, name) for name in _SETTINGS}) + "\n"
+        self._verdicts: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
+        self._idle: list[asyncio.subprocess.Process] = []
+        self._turns = asyncio.Semaphore(_PROCESSES)
+
+    async def check(self, grammar: str) -> None:
+        if len(grammar) > MAX_BYTES:
+            raise GrammarError(f"the grammar has over {MAX_BYTES} bytes")
+        key = hashlib.sha256(grammar.encode()).digest()
+        if key not in self._verdicts:
+            self._verdicts[key] = asyncio.create_task(self._judge(grammar))
+            if len(self._verdicts) > _REMEMBERED:
+                self._verdicts.popitem(last=False)
+        self._verdicts.move_to_end(key)
+        try:
+            fault = await asyncio.shield(self._verdicts[key])
+        except OSError:
+            self._verdicts.pop(key, None)
+            raise
+        if fault:
+            raise GrammarError(fault)
+
+    async def _judge(self, grammar: str) -> str:
+        async with self._turns:
+            self._idle = [each for each in self._idle if each.returncode is None]
+            question = json.dumps(grammar) + "\n"
+            if self._idle:
+                process = self._idle.pop()
+            else:
+                pipe, command = asyncio.subprocess.PIPE, [sys.executable, "-m", __name__]
+                process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
+                question = self._greeting + question
+            assert process.stdin
+            assert process.stdout
+            process.stdin.write(question.encode())
+            if (line := await process.stdout.readline()).endswith(b"\n"):
+                self._idle.append(process)
+                return str(json.loads(line))
+            code = await process.wait()
+        if code == -signal.SIGPROF:
+            return f"the grammar is too costly: compiling it takes over {CPU_SECONDS:g} s"
+        if code in (-signal.SIGABRT, -signal.SIGSEGV):
+            return "the grammar is too costly: it is too large, or nests too deeply"
+        raise ChildProcessError(f"the process that checks grammars ended with status {code}")
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
+    settings = Settings(**json.loads(sys.stdin.buffer.readline()))
+    vocabulary, fault = None, ""
+    try:
+        vocabulary = load_vocabulary(settings)
+    except (ValueError, KeyError, TypeError) as error:
+        fault = f"this model's output cannot be constrained: {error!s:.300}"
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    for line in sys.stdin.buffer:
+        if vocabulary:
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            matcher = compile_grammar(vocabulary, json.loads(line))
+            # Some faults show only in the first token that is not forced.
+            matcher.consume_tokens(matcher.compute_ff_tokens())
+            matcher.compute_bitmask()
+            fault = f"the grammar cannot be used: {complaint(matcher)}" * matcher.is_error()
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(fault), flush=True)
+
+
+if __name__ == "__main__":
+    main()

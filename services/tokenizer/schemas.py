@@ -1,0 +1,149 @@
+"""JSON Schemas as people's tools write them, made into ones that llguidance can enforce.
+
+A change may narrow what a schema allows, and never widens it.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from radixmesh.services.tokenizer.templates import GrammarError
+
+Schema = dict[str, Any]
+
+MAX_DEPTH = 100
+"""Of objects and arrays in a schema's JSON."""
+
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""Whitespace that is fixed is also forced, so a key and all around it is one jump."""
+_INDENTED = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}
+
+_SINGLE = "additionalProperties", "additionalItems", "items", "propertyNames", "not", "contains"
+_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
+_MAPS = "properties", "patternProperties", "$defs", "definitions"
+_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
+_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
+_LABEL = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*"
+_EMAIL = rf"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@({_LABEL}\.)+[A-Za-z]{{2,}}$"
+_PYDANTIC_FORMATS = {
+    **{
+        f"uuid{n}": {
+            "pattern": rf"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-"
+            r"[0-9a-f]{12}$"
+        }
+        for n in range(1, 9)
+    },
+    "ipvanyaddress": {"format": "ipv4"},
+    "url": {"format": "uri"},
+}
+
+
+def schema_grammar(schema: object, name: str) -> dict[str, Any]:
+    """One of llguidance's grammars, which a Lark grammar beside it can name as @name."""
+    if not isinstance(schema, dict | bool):
+        raise GrammarError("a JSON Schema must be an object")
+    root: Schema = {"allOf": [schema]} if isinstance(schema, bool) else _copy(schema, MAX_DEPTH)
+    nodes = list(_walk(root))
+    may_close = not any(map(_combines, nodes))
+    for node in nodes:
+        _mend_choices(node)
+        _mend_string(node)
+        _mend_object(node, may_close)
+        if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
+            node.pop("uniqueItems", None)
+    options = root.get("x-guidance")
+    indented = isinstance(options, dict) and options.get("whitespace_flexible") is True
+    root["x-guidance"] = _INDENTED if indented else _ONE_LINE
+    return {"name": name, "json_schema": root}
+
+
+def _copy(value: Any, depth: int) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    if not depth:
+        raise GrammarError(f"a JSON Schema may nest {MAX_DEPTH} levels deep")
+    if isinstance(value, list):
+        return [_copy(each, depth - 1) for each in value]
+    return {key: _copy(each, depth - 1) for key, each in value.items()}
+
+
+def _walk(node: object) -> Iterator[Schema]:
+    """Every schema in one, each after those within it."""
+    if isinstance(node, dict):
+        for key, value in node.items():
+            if key in _MAPS and isinstance(value, dict):
+                value = list(value.values())
+            elif key in _SINGLE and isinstance(value, dict):
+                value = [value]
+            elif key not in _LISTS or not isinstance(value, list):
+                continue
+            for each in value:
+                yield from _walk(each)
+        yield node
+
+
+def _combines(node: Schema) -> bool:
+    """Whether one object may be described in several places, so that none lists all its keys."""
+    merged = node.get("allOf")
+    parts = sum(key in node for key in ("allOf", "anyOf", "oneOf", "$ref"))
+    return (
+        parts + ("properties" in node or "required" in node) > 1
+        or (isinstance(merged, list) and len(merged) > 1)
+        or ("oneOf" in node and "discriminator" not in node)
+    )
+
+
+def _mend_choices(node: Schema) -> None:
+    if node.get("not") in ({}, True):  # Zod's way to say "nothing"
+        node.clear()
+        node["enum"] = []
+    if isinstance(choices := node.get("anyOf"), list):
+        # Pydantic's Decimal is a number, or a text with lookahead.
+        node["anyOf"] = [each for each in choices if not _looks_around(each)] or choices
+
+
+def _looks_around(node: object) -> bool:
+    return isinstance(node, dict) and bool(_LOOKAROUND.search(str(node.get("pattern", ""))))
+
+
+def _mend_string(node: Schema) -> None:
+    if not isinstance(form := node.get("format"), str):
+        return
+    # Zod spells these formats out with lookahead. It takes fewer addresses than the standard does.
+    if form == "email" and _looks_around(node):
+        node["pattern"] = _EMAIL
+    elif form in ("duration", "hostname") and _looks_around(node):
+        del node["pattern"]
+    if form not in _FORMATS:
+        # As the standard says, a format that is not known only describes.
+        del node["format"]
+        for key, value in _PYDANTIC_FORMATS.get(form, {}).items():
+            node.setdefault(key, value)
+
+
+def _mend_object(node: Schema, may_close: bool) -> None:
+    names, listed = node.get("propertyNames"), node.get("properties")
+    if isinstance(names, dict) and names.get("type", "string") == "string":
+        rule = {key: value for key, value in names.items() if key != "type"}
+        is_map = not listed and "patternProperties" not in node
+        values = node.get("additionalProperties", True)
+        if not rule:
+            del node["propertyNames"]
+        elif is_map and (keys := _keys(rule, values)):
+            del node["propertyNames"]
+            node |= keys | {"additionalProperties": False}
+    wants_more = "patternProperties" in node or "minProperties" in node
+    if may_close and listed and isinstance(listed, dict) and not wants_more:
+        # Else a model may go on to invent keys, which no one who lists some has in mind.
+        required = node.get("required", [])
+        if isinstance(required, list) and all(str(key) in listed for key in required):
+            node.setdefault("additionalProperties", False)
+
+
+def _keys(rule: Schema, values: object) -> Schema | None:
+    match rule:
+        case {"enum": [*keys], **rest} if not rest and all(isinstance(key, str) for key in keys):
+            return {"properties": dict.fromkeys(keys, values)}
+        case {"pattern": str(pattern), **rest} if not rest:
+            return {"patternProperties": {pattern: values}}
+    return None

@@ -1,0 +1,178 @@
+"""One sequence's guide. What it allows and forces is a function of the sequence's tokens."""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from radixmesh.arrays import Ints, unpack
+from radixmesh.matchers import complaint
+from radixmesh.mesh.v1.common_pb2 import NoRepeat
+from radixmesh.mesh.v1.worker_pb2 import Preparation
+
+Processor = Callable[[Sequence[int], Sequence[int], Tensor], None]
+"""Takes the prompt's ids and the output's so far, and changes a row of logits in place."""
+
+
+class Budget:
+    """Follows the output's text, and ends the reasoning once that has had its tokens."""
+
+    def __init__(self, preparation: Preparation, vocabulary: LLTokenizer) -> None:
+        thinking, self._spell = preparation.guide.thinking, vocabulary.decode_bytes
+        self._left, self._open = preparation.guide.thinking_budget, thinking.open
+        self._end = self._spell(thinking.end_ids[:])
+        self._awaited = self._end if self._open else self._spell(thinking.start_ids[:])
+        self._closing: list[int] = thinking.closing_ids[:] or thinking.end_ids[:]
+        self._tail = b""
+
+    def see(self, tokens: list[int]) -> None:
+        for token in tokens if self._awaited else ():
+            self._left -= self._open
+            self._tail = self._tail[-len(self._end + self._awaited) :] + self._spell([token])
+            if self._awaited and self._awaited in self._tail:
+                self._awaited = b"" if self._open else self._end
+                self._open, self._tail = not self._open, b""
+
+    def closing(self) -> list[int]:
+        """What must come now. The model may have begun it, as with a newline."""
+        if not self._open or self._left > 0:
+            return []
+        counts = range(len(self._closing) - 1, -1, -1)
+        begun = next(n for n in counts if self._tail.endswith(self._spell(self._closing[:n])))
+        return self._closing[begun:]
+
+
+class Guide:
+    """Its matcher is ahead of the output by the tokens in `forced`."""
+
+    def __init__(
+        self, preparation: Preparation, vocabulary: LLTokenizer | None, matcher: LLMatcher | None
+    ) -> None:
+        wanted = preparation.guide
+        self.matcher = matcher
+        self.processors: list[tuple[str, Processor]] = []
+        self.forced: deque[int] = deque()
+        """The tokens that come next, whatever the logits are."""
+        self.error = ""
+        self.over = False
+        """It has ended or failed. Steps in flight still draw for it, to no purpose."""
+        self.slot = -1
+        self._prompt = array("i", preparation.prompt)
+        self._output = array("i")
+        self._budget = None
+        if vocabulary and wanted.HasField("thinking"):
+            self._budget = Budget(preparation, vocabulary)
+        self._no_repeat = wanted.no_repeat if wanted.HasField("no_repeat") else None
+        self._ends: list[int] = []
+        self._stops: list[int] = []
+        self._least = 0
+        self.amends_masks = bool(self._no_repeat)
+        if vocabulary and matcher:
+            self._stops = [t for t in preparation.stop_token_ids if 0 <= t < vocabulary.vocab_size]
+            markers = [token for token in self._stops if vocabulary.is_special_token(token)]
+            self._ends = list(dict.fromkeys(vocabulary.eos_tokens + markers))
+            self._least = 2**31 if wanted.ignore_eos else preparation.min_tokens
+            self.amends_masks |= bool(self._least or set(markers) - set(vocabulary.eos_tokens))
+        self._look_ahead()
+
+    @property
+    def length(self) -> int:
+        return len(self._output)
+
+    def replay(self, output: bytes) -> int:
+        """Walk as the first run did, so that the same tokens are forced. Returns how many were."""
+        count = 0
+        for token in unpack(output).tolist():
+            if self.over or (self.forced and self.forced[0] != token):
+                self.fail("the output so far does not follow the constraint")
+                break
+            if self.forced:
+                self.take_forced()
+                count += 1
+            else:
+                self.accept(token)
+        return count
+
+    def take_forced(self) -> int:
+        token = self.forced.popleft()
+        if not self.forced:
+            self._look_ahead()
+        return token
+
+    def accept(self, token: int) -> None:
+        """Take a token that was drawn."""
+        if token in self._ends and self.matcher and self.matcher.is_accepting():
+            self.over = True
+        else:
+            self._advance([token])
+            self._look_ahead()
+
+    def amend(self, words: Ints) -> None:
+        """Change the grammar's mask. A ban gives way where it would leave no token."""
+        if self._ends and words[self._ends[0] >> 5] >> (self._ends[0] & 31) & 1:
+            np.bitwise_or.at(words, *_places(self._ends))
+        if len(self._output) < self._least:
+            _ban(words, self._ends + self._stops)
+        if self._no_repeat:
+            recent = self._output[-self._no_repeat.window :]
+            if missing := self._no_repeat.window - len(recent):
+                recent = self._prompt[-missing:] + recent
+            _ban(words, repeating(np.frombuffer(recent, np.int32), self._no_repeat))
+
+    def process(self, logits: Tensor) -> None:
+        for name, processor in self.processors:
+            try:
+                processor(self._prompt, self._output[:], logits)
+            except Exception as error:  # an operator's code can fail in any way
+                self.fail(f"the logit processor {name} failed: {type(error).__name__}: {error}")
+
+    def fail(self, message: str) -> None:
+        self.error = self.error or message[:500].encode(errors="replace").decode()
+        self.over = True
+        self.forced.clear()
+
+    def _advance(self, tokens: list[int]) -> None:
+        self._output.fromlist(tokens)
+        if self._budget:
+            self._budget.see(tokens)
+        if self.matcher and not self.matcher.consume_tokens(tokens):
+            self.fail(f"the constraint cannot be followed: {complaint(self.matcher)}")
+
+    def _look_ahead(self) -> None:
+        if self.over:
+            return
+        run = self._budget.closing() if self._budget else []
+        # Inside a character, a grammar takes the end of the reasoning only a token later.
+        if self.matcher and (not run or self.matcher.validate_tokens(run) < len(run)):
+            run = self.matcher.compute_ff_tokens()
+        if run:
+            self.forced += run
+            self._advance(run)
+
+
+def repeating(recent: Ints, rule: NoRepeat) -> Ints:
+    """The tokens that would end an n-gram which `recent` already holds."""
+    ends = np.arange(rule.size - 1, len(recent))
+    for back in range(1, rule.size):
+        if not len(ends):
+            break
+        ends = ends[recent[ends - back] == recent[-back]]
+    tokens = recent[ends]
+    return tokens[~np.isin(tokens, rule.allowed_ids)] if rule.allowed_ids else tokens
+
+
+def _places(tokens: Sequence[int] | Ints) -> tuple[Ints, Ints]:
+    ids = np.asarray(tokens, np.int32)
+    return ids >> 5, np.int32(1) << (ids & 31)
+
+
+def _ban(words: Ints, tokens: Sequence[int] | Ints) -> None:
+    if len(tokens):
+        at, bits = _places(tokens)
+        before = words[at]
+        np.bitwise_and.at(words, at, ~bits)
+        if not words.any():
+            words[at] = before

@@ -1,0 +1,107 @@
+"""An epoch's guides, from their preparation until the scheduler forgets them."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from llguidance import LLExecutor
+
+from radixmesh.arrays import ADVANCE, unpack
+from radixmesh.matchers import complaint
+from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
+from radixmesh.mesh.v1.worker_pb2 import Plan, Preparation, Prepared
+from radixmesh.services.worker.guides.guide import Guide
+from radixmesh.services.worker.guides.library import Compiled, Library
+from radixmesh.services.worker.guides.turn import Turn, Workbench
+from radixmesh.services.worker.slots import Jumps, Step
+
+_THREADS = 4
+
+
+class Guides:
+    def __init__(self, library: Library, info: ModelInfo, capacity: Capacity) -> None:
+        self._library, self._max_rows = library, capacity.max_feed_tokens
+        self._threads = ThreadPoolExecutor(_THREADS, "guides")
+        words = -(-info.vocab_size // 32)
+        bits = torch.empty(
+            capacity.num_slots, words, dtype=torch.int32, pin_memory=info.device == "cuda"
+        )
+        everything = np.packbits(np.arange(32 * words) < info.vocab_size, bitorder="little")
+        self._bench = Workbench(bits, everything.view(np.int32), LLExecutor())
+        self.reset()
+
+    def reset(self) -> None:
+        # A new dictionary, as threads may still add to the last epoch's.
+        self.prepared: dict[int, tuple[Guide, Compiled | None]] = {}
+        self._by_slot: dict[int, Guide] = {}
+
+    def prepare(self, preparation: Preparation) -> Prepared | Future[Prepared]:
+        """What may take long runs in a thread."""
+        wanted = preparation.guide
+        compiled = self._library.borrow(wanted.grammar)
+        if preparation.output or wanted.processors or (wanted.grammar and not compiled):
+            return self._threads.submit(self._prepare, preparation, compiled, self.prepared)
+        return self._prepare(preparation, compiled, self.prepared)
+
+    def forget(self, guide_id: int) -> None:
+        if entry := self.prepared.pop(guide_id, None):
+            guide, compiled = entry
+            self._unseat(guide)
+            if compiled and guide.matcher and not guide.matcher.is_error():
+                self._library.give_back(compiled, guide.length)
+
+    def begin(self, plan: Plan) -> Jumps:
+        """Seat a plan's new sequences, and take the forced tokens that its spans have room for."""
+        for admission in plan.admissions:
+            self._by_slot.pop(admission.slot, None)
+            if admission.guide_id:
+                new, _ = self.prepared[admission.guide_id]
+                self._unseat(new)
+                new.slot, self._by_slot[admission.slot] = admission.slot, new
+        jumps, room = {}, self._max_rows - len(plan.tokens) // 4
+        for slot, start, most, _ in unpack(plan.spans).reshape(-1, 4).tolist():
+            if start == ADVANCE and most > 1 and (guide := self._by_slot.get(slot)):
+                tokens: list[int] = []
+                while guide.forced and len(tokens) < min(most - 1, room):
+                    tokens.append(guide.take_forced())
+                if tokens:
+                    jumps[slot], room = tokens, room - len(tokens)
+        return jumps
+
+    def turn(self, step: Step, jumps: Jumps) -> Turn | None:
+        """None if the step draws for no guide."""
+        spans = np.flatnonzero(step.samples)
+        slots = zip(spans.tolist(), step.slots[spans].tolist(), strict=True)
+        guides = {span: guide for span, slot in slots if (guide := self._by_slot.get(slot))}
+        return Turn(step, jumps, guides, self._bench) if guides else None
+
+    def _unseat(self, guide: Guide) -> None:
+        if self._by_slot.get(guide.slot) is guide:
+            del self._by_slot[guide.slot]
+
+    def _prepare(
+        self,
+        preparation: Preparation,
+        compiled: Compiled | None,
+        prepared: dict[int, tuple[Guide, Compiled | None]],
+    ) -> Prepared:
+        wanted, library, answer = preparation.guide, self._library, Prepared(id=preparation.id)
+        if wanted.grammar and not compiled:
+            compiled = library.compile(wanted.grammar)
+            if compiled.matcher.is_error():
+                answer.error = f"the constraint cannot be used: {complaint(compiled.matcher)}"
+                return answer
+        matcher = compiled.matcher.deep_copy() if compiled else None
+        guide = Guide(preparation, library.vocabulary, matcher)
+        for each in wanted.processors:
+            try:
+                processor = library.make_processor(each.name, each.params_json)
+                guide.processors.append((each.name, processor))
+            except Exception as error:  # an operator's code can fail in any way
+                guide.fail(f"the logit processor {each.name} refused its parameters: {error}")
+        answer.forced_tokens = guide.replay(preparation.output)
+        if guide.over:
+            answer.error = guide.error or "the output so far has already ended"
+        else:
+            prepared[preparation.id] = guide, compiled
+        return answer
