@@ -18,6 +18,7 @@ from statistics import median
 import psutil
 
 from radixmesh.bench import suite
+from radixmesh.bench.workloads import SEEDS, standard
 from tests.support.collector import Collector
 from tests.support.mesh import Mesh, wait_until
 
@@ -43,20 +44,27 @@ def cpu_seconds(mesh: Mesh) -> Counter:
     )
 
 
-def compare(meshes: dict[str, Mesh], repeats: int) -> dict:
+def compare(meshes: dict[str, Mesh], workload: str, repeats: int) -> dict:
     runs: dict[str, list] = {name: [] for name in meshes}
     for repeat in range(repeats):
         for name in sorted(meshes, reverse=repeat % 2 == 1):
             before = cpu_seconds(meshes[name])
-            [run] = suite.run(meshes[name].url, ["W1"], repeats=1)
+            [run] = suite.run(meshes[name].url, [workload], repeats=1)
             if "error" in run:
                 sys.exit(run["error"])
             used = {one: round(s, 2) for one, s in (cpu_seconds(meshes[name]) - before).items()}
-            kept = {key: run[key] for key in ("figure", "device_idle_seconds", "preemptions")}
+            kept = {
+                key: run[key] for key in ("seconds", "figure", "device_idle_seconds", "preemptions")
+            }
             runs[name].append(kept | {"cpu_seconds": used})
             print(name, runs[name][-1], flush=True)
-    plain, traced = (median(run["figure"] for run in runs[name]) for name in ("plain", "traced"))
-    return {"plain": plain, "traced": traced, "cost": 1 - traced / plain, "runs": runs}
+    plain, traced = (median(run["seconds"] for run in runs[name]) for name in ("plain", "traced"))
+    return {
+        "plain_seconds": plain,
+        "traced_seconds": traced,
+        "cost": traced / plain - 1,
+        "runs": runs,
+    }
 
 
 def check_profile(mesh: Mesh) -> dict:
@@ -105,6 +113,7 @@ def check_dump(mesh: Mesh, folder: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Path, help="a folder with a config.json")
+    parser.add_argument("--workload", choices=SEEDS, default="W1")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--max-total-tokens", default="262144", help="for each of the two servers")
     parser.add_argument("--check", action="store_true", help="also take a profile and a dump")
@@ -129,8 +138,8 @@ def main() -> None:
         for mesh in filter(None, [*meshes.values(), dumping]):
             mesh.wait_until_ready()
 
-        report = compare(meshes, options.repeats)
-        wanted = 2 * 256 * options.repeats  # with those of the warm-ups
+        report = compare(meshes, options.workload, options.repeats)
+        wanted = 2 * len(standard(options.workload).requests) * options.repeats  # with warm-ups
 
         def prefills() -> int:
             return sum(span.name == "prefill" for span in collector.spans())
@@ -150,7 +159,7 @@ def main() -> None:
 
 
 def trouble(mesh: Mesh) -> list[str]:
-    return [line for line in mesh.log().splitlines(keepends=False) if " INFO " not in line] + [""]
+    return [line for line in mesh.log().splitlines() if " INFO " not in line] + [""]
 
 
 if __name__ == "__main__":
