@@ -61,6 +61,19 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    thinking_budget: int | None
+    no_repeat_ngram: Mapping[str, Any] | None
+    """With size and window, and perhaps allowed_ids."""
+    processors: Mapping[str, Mapping[str, Any]] | None
+    """The parameters of each, by the name that the server knows it by."""
+
+    json_schema: str | Mapping[str, Any] | type | None
+    """Or a Pydantic model. A request takes one of this and the next five."""
+    regex: str | None
+    ebnf: str | None
+    lark: str | None
+    choices: Sequence[str] | None
+    structural_tag: str | Mapping[str, Any] | None
 
     max_tokens: int | None
     min_tokens: int | None
@@ -100,6 +113,10 @@ FIELDS = {
     **{name: name for name in ("model", "request_id", "n", "cache_salt", "priority", "logprobs")},
     **{field.name: f"sampling.{field.name}" for field in pb.Sampling.DESCRIPTOR.fields},
     **{field.name: f"output.{field.name}" for field in pb.OutputOptions.DESCRIPTOR.fields},
+    **{
+        name: f"constraint.{name}" for name in ("json_schema", "regex", "choices", "structural_tag")
+    },
+    **dict.fromkeys(("ebnf", "lark"), "constraint.grammar"),
     "max_tokens": "stopping.max_tokens",
     "min_tokens": "stopping.min_tokens",
     "stop": "stopping.strings",
@@ -143,6 +160,8 @@ def generation(prompt: Prompt | Request, options: Options) -> pb.GenerateRequest
         group, _, field = FIELDS[name].rpartition(".")
         if group == "chat" and not request.HasField("chat"):
             raise invalid(name, "needs a chat as the prompt")
+        if group == "constraint" and request.HasField("constraint"):
+            raise invalid(name, "is a second constraint, and a request takes one")
         with _blaming(name):
             fields: dict[str, Any] = {field: _value(name, value)}
             request.MergeFrom(pb.GenerateRequest(**({group: fields} if group else fields)))
@@ -260,6 +279,23 @@ def _value(name: str, value: Any) -> Any:
             return [to_tool(tool) for tool in value]
         case "tool_choice", _:
             return to_choice(value)
+        case "json_schema", type() if hasattr(value, "model_json_schema"):
+            return json.dumps(value.model_json_schema())
+        case "json_schema" | "structural_tag", Mapping():
+            return json.dumps(dict(value))
+        case "ebnf" | "lark", _:
+            syntax = pb.GRAMMAR_SYNTAX_GBNF if name == "ebnf" else pb.GRAMMAR_SYNTAX_LARK
+            return pb.Grammar(syntax=syntax, text=value)
+        case "choices", str():
+            raise ValueError("it is a list of texts")
+        case "choices", texts:
+            return pb.Choices(texts=texts)
+        case "no_repeat_ngram", _:
+            return pb.NoRepeatNgram(**value)
+        case "processors", _:
+            return [
+                {"name": key, "params_json": json.dumps(own)} for key, own in dict(value).items()
+            ]
         case "logprobs", True:
             return {}
         case "logprobs", _:

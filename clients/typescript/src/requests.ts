@@ -43,6 +43,18 @@ export interface Options {
   presencePenalty?: number;
   repetitionPenalty?: number;
   logitBias?: Readonly<Record<number, number>>;
+  thinkingBudget?: number;
+  noRepeatNgram?: { size: number; window: number; allowedIds?: readonly number[] };
+  /** The parameters of each, by the name that the server knows it by. */
+  processors?: Readonly<Record<string, object>>;
+
+  /** For Zod, `z.toJSONSchema(schema)`. A request takes one of this and the next five. */
+  jsonSchema?: string | object;
+  regex?: string;
+  ebnf?: string;
+  lark?: string;
+  choices?: readonly string[];
+  structuralTag?: string | object;
 
   maxTokens?: number;
   minTokens?: number;
@@ -99,6 +111,24 @@ const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) =
   presencePenalty: (presencePenalty) => ({ sampling: { presencePenalty } }),
   repetitionPenalty: (repetitionPenalty) => ({ sampling: { repetitionPenalty } }),
   logitBias: (bias) => ({ sampling: { logitBias: object(bias) } }),
+  thinkingBudget: (thinkingBudget) => ({ sampling: { thinkingBudget } }),
+  noRepeatNgram: ({ size, window, allowedIds = [] }) => ({
+    sampling: { noRepeatNgram: { size, window, allowedIds: [...allowedIds] } },
+  }),
+  processors: (named) => ({
+    sampling: {
+      processors: Object.entries(object(named)).map(([name, params]) => ({
+        name,
+        paramsJson: json(params),
+      })),
+    },
+  }),
+  jsonSchema: (schema) => ({ constraint: { jsonSchema: json(schema) } }),
+  regex: (regex) => ({ constraint: { regex: string(regex) } }),
+  ebnf: (text) => grammar(pb.GrammarSyntax.GRAMMAR_SYNTAX_GBNF, text),
+  lark: (text) => grammar(pb.GrammarSyntax.GRAMMAR_SYNTAX_LARK, text),
+  choices: (texts) => ({ constraint: { choices: { texts: texts.map(string) } } }),
+  structuralTag: (tag) => ({ constraint: { structuralTag: json(tag) } }),
   maxTokens: (maxTokens) => ({ stopping: { maxTokens } }),
   minTokens: (minTokens) => ({ stopping: { minTokens } }),
   stop: (strings) => ({ stopping: { strings: [strings].flat() } }),
@@ -133,6 +163,7 @@ const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) =
 export function generation(prompt: Prompt, options: Options): Buffer {
   const input = blaming("prompt", () => toInput(prompt));
   const parts = [encode("prompt", pb.GenerateRequest, () => input)];
+  let constrained = false;
   if (options.session) options = { ...options, turnId: options.turnId || randomUUID() };
   for (const [name, value] of Object.entries(options)) {
     if (!Object.hasOwn(FIELDS, name)) {
@@ -143,6 +174,9 @@ export function generation(prompt: Prompt, options: Options): Buffer {
     if (value === undefined || value === null) continue;
     const fields = blaming(name, () => FIELDS[name as keyof Options](value as never));
     if (fields.chat && !input.chat) throw invalid(name, "needs a chat as the prompt");
+    if (fields.constraint && constrained)
+      throw invalid(name, "is a second constraint, and a request takes one");
+    constrained ||= fields.constraint !== undefined;
     parts.push(encode(name, pb.GenerateRequest, () => fields));
   }
   return Buffer.concat(parts);
@@ -229,6 +263,17 @@ function toMessage(message: Message): pb.DeepPartial<pb.ChatMessage> {
 /** A Map has no entries for protobuf or JSON to see, and would ask for nothing. */
 function object<T extends object>(value: T): T {
   return value instanceof Map ? (Object.fromEntries(value) as T) : value;
+}
+
+function grammar(syntax: pb.GrammarSyntax, text: string): Fields {
+  return { constraint: { grammar: { syntax, text: string(text) } } };
+}
+
+function json(value: string | object): string {
+  if (typeof value === "string") return value;
+  if ("parse" in value && typeof value.parse === "function")
+    throw new Error("it must be JSON, such as z.toJSONSchema(schema) gives");
+  return JSON.stringify(value);
 }
 
 /** A RegExp would be sent with its slashes. */
