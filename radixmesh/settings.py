@@ -149,6 +149,12 @@ class Settings:
     chat_template: str | None = _flag(
         None, "a Jinja file, or SGLang's JSON form, in place of the model's template", "tokenizer"
     )
+    tool_call_parser: Literal[
+        "auto", "llama3", "qwen25", "mistral", "deepseekv3", "pythonic", "kimi_k2", "gpt-oss"
+    ] = _flag("auto", "how the model writes tool calls; auto asks the chat template", "tokenizer")
+    reasoning_parser: Literal["none", "auto", "deepseek-r1", "qwen3", "gpt-oss"] = _flag(
+        "none", "how the model marks its reasoning; auto asks the chat template", "tokenizer"
+    )
     stream_interval: int = _flag(1, "fewest tokens in a stream's middle chunks", "gateway")
     incremental_streaming_output: bool = _flag(
         False, "each event of /generate holds only what is new", "gateway"

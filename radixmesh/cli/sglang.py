@@ -39,7 +39,6 @@ FOREIGN = [
         "--enable-lora --lora-paths --max-lora-rank --max-device-loras --max-loras-per-batch",
         "merge the adapter into the checkpoint, and serve that",
     ),
-    Foreign("--tool-call-parser --reasoning-parser", "parse the answer's text in the client"),
     Foreign("--grammar-backend", "llguidance runs every kind of constraint", "llguidance"),
     Foreign("--constrained-json-whitespace-pattern", "a schema may ask for indented JSON"),
     Foreign("--constrained-json-disable-any-whitespace", "JSON's whitespace is fixed", ""),
@@ -65,6 +64,11 @@ SPELLINGS = {
     "fp32": "float32",
     "torch_native": "torch",
     "warn": "warning",
+    "qwen": "qwen25",
+    "hermes": "qwen25",
+    "deepseekv31": "deepseekv3",
+    "deepseek-v3": "deepseek-r1",
+    "qwen3-thinking": "qwen3",
 }
 """Other names of the values of our flags."""
 

@@ -8,7 +8,7 @@ import msgspec
 from radixmesh.markup.formats import NAME
 from radixmesh.mesh.v1 import tokenizer_pb2
 from radixmesh.services.gateway import limits
-from radixmesh.services.gateway.errors import invalid, unsupported
+from radixmesh.services.gateway.errors import invalid
 
 Mode = Literal["auto", "none", "required"]
 
@@ -54,8 +54,6 @@ def write_tools(
     if tools.mode == "required" and not names:
         raise invalid(choice_param, "requires a call, but there are no tools")
     if names and tools.mode != "none":
-        if tools.functions:
-            raise unsupported(tools_param, "describe the tools in the prompt")
         offer = conversation.tools
         offer.functions_json = msgspec.json.encode(tools.functions)
         offer.required, offer.name = tools.mode == "required", tools.name or ""

@@ -1,13 +1,13 @@
 """Text and conversations to token ids and back, exactly as transformers would have them."""
 
-import json
+from functools import cached_property, partial
 
 from radixmesh.arrays import pack, unpack
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest, EncodeResponse
+from radixmesh.services.tokenizer.chats import Chats, Rendered
 from radixmesh.services.tokenizer.grammars import Grammar, Grammars, serialize
 from radixmesh.services.tokenizer.loading import load_template, load_tokenizer
-from radixmesh.services.tokenizer.renderer import CLOCK
-from radixmesh.services.tokenizer.templates import GrammarError, PromptError, prompt_text
+from radixmesh.services.tokenizer.templates import GrammarError, PromptError
 from radixmesh.settings import Settings
 
 _CHARACTERS_PER_TOKEN = 64
@@ -19,6 +19,7 @@ class Encoder:
     """Safe to use from several threads."""
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._tokenizer = load_tokenizer(settings)
         self.template = load_template(settings, self._tokenizer)
         # The first call configures the tokenizer, which threads must not race to do.
@@ -33,17 +34,33 @@ class Encoder:
             stop_token_ids=[special[stop] for stop in stops if stop in special],
         )
 
-    def encode(self, request: EncodeRequest) -> EncodeResponse:
-        response = EncodeResponse()
+    @cached_property
+    def chats(self) -> Chats:
+        """Its first use tries the template out."""
+        if not self.template:
+            raise PromptError(
+                "this model has no chat template: send text or token ids instead, "
+                "or start the server with --chat-template"
+            )
+        encode = partial(self._encode, add_special_tokens=False)
+        return Chats(self.template, self._settings, self.grammars, encode)
+
+    def encode(self, request: EncodeRequest, loosely: bool = False) -> EncodeResponse:
+        """`loosely` leaves the schemas of tools that are not strict out of the grammar."""
+        response, chat = EncodeResponse(), None
         if request.HasField("conversation"):
-            ids = self._encode_chat(request)
+            ids, chat = self._encode_chat(request)
             response.CopyFrom(self._turn_end)
+            self.chats.describe(response, request.conversation, chat)
         elif request.truncate or request.HasField("pair"):
             ids, response.second_segment_start = self._encode_segments(request)
         else:
             ids = self._encode(request.text, add_special_tokens=not request.bare)
         try:
-            if grammars := self._grammars(request):
+            grammars = self._grammars(request)
+            if chat:
+                grammars = self.chats.constrain(response.markup, chat, grammars, loosely)
+            if grammars:
                 response.grammar = serialize(grammars)
         except RecursionError:
             raise GrammarError("the grammar nests too deeply") from None
@@ -68,23 +85,11 @@ class Encoder:
         )
         return ids
 
-    def _encode_chat(self, request: EncodeRequest) -> list[int]:
-        if not self.template:
-            raise PromptError(
-                "this model has no chat template: send text or token ids instead, "
-                "or start the server with --chat-template"
-            )
-        conversation = request.conversation
-        text = prompt_text(
-            self.template,
-            json.loads(conversation.messages_json),
-            json.loads(conversation.template_args_json or b"{}") | {CLOCK: conversation.local_time},
-            conversation.continue_final_message,
-            max(_CHARACTERS_PER_TOKEN * request.max_tokens, _LEAST_CHARACTER_LIMIT),
-        )
-        bos = self._tokenizer.bos_token
-        has_bos = self.template.writes_bos or (bos and text.startswith(bos))
-        return self._encode(text, add_special_tokens=not has_bos)
+    def _encode_chat(self, request: EncodeRequest) -> tuple[list[int], Rendered]:
+        limit = max(_CHARACTERS_PER_TOKEN * request.max_tokens, _LEAST_CHARACTER_LIMIT)
+        chat, bos = self.chats.render(request.conversation, limit), self._tokenizer.bos_token
+        has_bos = self.chats.template.writes_bos or (bos and chat.text.startswith(bos))
+        return self._encode(chat.text, add_special_tokens=not has_bos), chat
 
     def _encode_segments(self, request: EncodeRequest) -> tuple[list[int], int]:
         """The tokenizer's own truncation is a setting, which other threads would see."""

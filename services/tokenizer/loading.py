@@ -59,7 +59,10 @@ def load_template(settings: Settings, tokenizer: Any) -> Template | None:
         if not isinstance(source, str) or not source.strip():
             raise StartupError(f"{path} holds no template")
     if isinstance(source, dict):
-        source = source.get("default")
+        source, for_tools = source.get("default"), source.get("tool_use")
+        if source and for_tools:  # Jinja drops a template's last newline
+            first, second = for_tools.removesuffix("\n"), source.removesuffix("\n")
+            source = f"{{% if tools +%}}{first}{{%+ else +%}}{second}{{%+ endif %}}"
     return JinjaTemplate(source, tokenizer.special_tokens_map) if source else None
 
 

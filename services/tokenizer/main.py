@@ -51,11 +51,14 @@ class Tokenizer(TokenizerServicer):
     async def Watch(
         self, hello: Hello, context: grpc.aio.ServicerContext[Hello, pb.TokenizerHello]
     ) -> AsyncIterator[pb.TokenizerHello]:
-        yield pb.TokenizerHello(
+        greeting = pb.TokenizerHello(
             hello=Hello(protocol=links.PROTOCOL, tokenizer_id=self._id),
             path=self._settings.tokenizer_path or self._settings.model_path,
             has_chat_template=self._encoder.template is not None,
         )
+        if self._encoder.template:
+            self._encoder.chats.introduce(greeting)
+        yield greeting
         while True:
             await asyncio.sleep(links.BEAT_SECONDS)
             yield pb.TokenizerHello()
@@ -68,10 +71,7 @@ class Tokenizer(TokenizerServicer):
         began = time.monotonic()
         try:
             with tracing.serving("encode", context):
-                response = await self._encode(request)
-            if response.grammar:
-                await self._checker.check(response.grammar)
-            return response
+                return await self._checked(request)
         except GrammarError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:500])
         except PromptError as error:
@@ -87,13 +87,24 @@ class Tokenizer(TokenizerServicer):
         with tracing.serving("decode", context):
             return pb.DecodeResponse(text=await asyncio.to_thread(self._encoder.decode, request))
 
-    async def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+    async def _checked(self, request: pb.EncodeRequest, loosely: bool = False) -> pb.EncodeResponse:
+        try:
+            response = await self._encode(request, loosely)
+            if response.grammar:
+                await self._checker.check(response.grammar)
+        except GrammarError:
+            if loosely or not request.conversation.HasField("tools"):
+                raise
+            return await self._checked(request, loosely=True)
+        return response
+
+    async def _encode(self, request: pb.EncodeRequest, loosely: bool = False) -> pb.EncodeResponse:
         is_chat = request.HasField("conversation")
         if not is_chat and request.ByteSize() <= _INLINE_BYTES:
             return self._encoder.encode(request)
         threads = self._chat_threads if is_chat else None
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(threads, self._encoder.encode, request)
+        return await loop.run_in_executor(threads, self._encoder.encode, request, loosely)
 
 
 async def serve(settings: Settings) -> None:

@@ -35,6 +35,7 @@ class Template(Protocol):
     stops: Sequence[str]
     """What ends a turn, besides the model's end tokens."""
     writes_bos: bool
+    source: str
 
     def render(self, messages: Messages, variables: dict[str, Any], max_characters: int) -> str:
         """`variables` has add_generation_prompt."""
@@ -46,6 +47,7 @@ def prompt_text(
     variables: dict[str, Any],
     go_on: bool,
     max_characters: int,
+    tools: list[dict[str, Any]] | None = None,
 ) -> str:
     """With `go_on`, the text ends inside the last message."""
     if reserved := sorted(_RESERVED & variables.keys()):
@@ -56,7 +58,9 @@ def prompt_text(
             *messages[:-1],
             messages[-1] | {"content": f"{messages[-1]['content']}{_MARK} "},
         ]
-    variables = variables | {"add_generation_prompt": not go_on}
+    variables = (
+        variables | {"add_generation_prompt": not go_on} | ({"tools": tools} if tools else {})
+    )
     text = template.render(messages, variables, max_characters)
     if not go_on:
         return text
@@ -73,7 +77,7 @@ class JinjaTemplate:
     writes_bos = True
 
     def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
-        self._source = source
+        self.source = source
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._local = threading.local()
 
@@ -81,7 +85,7 @@ class JinjaTemplate:
         question = [self._defaults | variables | {"messages": messages}, max_characters]
         process: _Renderer | None = getattr(self._local, "process", None)
         if process is None or not process.alive:
-            process = self._local.process = _Renderer(self._source)
+            process = self._local.process = _Renderer(self.source)
         if (answer := process.ask(question)) is None:
             raise PromptError(f"the chat template ran past its limit of {renderer.CPU_SECONDS:g} s")
         if "broken" in answer:

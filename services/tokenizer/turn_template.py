@@ -52,6 +52,7 @@ _OPTIONAL = "system_message", "sep", "sep2"
 
 class TurnTemplate:
     writes_bos = False
+    source = ""
 
     def __init__(self, fields: dict[str, Any], path: Path) -> None:
         if missing := [key for key in _REQUIRED if key not in fields]:

@@ -195,7 +195,10 @@ def test_the_model_tells_what_it_can_do_and_refuses_the_rest(echo):
     with inference(echo) as stub:
         (model,) = stub.ListModels(pb.ListModelsRequest()).models
         assert model == stub.GetModel(pb.GetModelRequest(model="echo"))
-        assert (model.capabilities, model.limits.context_tokens) == (["generate", "chat"], 4096)
+        assert (model.capabilities, model.limits.context_tokens) == (
+            ["generate", "constraints", "chat", "tools"],
+            4096,
+        )
         assert (model.default_sampling.top_k, model.default_sampling.repetition_penalty) == (-1, 1)
         started = stub.Complete(grpc_request([28], max_tokens=1, n=2, seed=2**64 - 1)).started
         assert (started.fingerprint, started.seed) == (model.fingerprint, 2**64 - 1)

@@ -120,7 +120,7 @@ def test_tokenize_and_detokenize(echo):
     turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
     ids = fetch(echo, "/v1/tokenize", {"messages": COLOUR + turns})["tokens"]
     text = fetch(echo, "/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"]
-    assert text.endswith("<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n")
+    assert text.endswith("\n2\n</tool_response><|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_probes_and_facts(echo, smollm2):

@@ -41,6 +41,11 @@ def test_openai_chat(smollm2_mesh):
     assert python("openai_chat.py", smollm2_mesh.url)[0].startswith(PARIS)
 
 
+def test_openai_tools(smollm2_mesh):
+    lines = python("openai_tools.py", smollm2_mesh.url)
+    assert lines == ['Thermometer {"city": "Paris"}', "city='Paris' degrees=17"]
+
+
 def test_engine_batch():
     assert python("engine_batch.py")[:2] == [
         f"{W} Thursday, Friday,",

@@ -80,7 +80,8 @@ class Model:
         options = {"tool_names": ["tide", "moon"], "marker_ids": marker_ids} | options
         if form == "gpt-oss":
             options["reasoning_format"] = form
-        self._options = {"markup": Markup(call_format=form, **options), "stop_strings": stops}
+        self.markup = Markup(call_format=form, **options)
+        self._options = {"markup": self.markup, "stop_strings": stops}
         self.end_id = self.tokenizer.token_to_id(END)
 
     def encode(self, text):

@@ -141,6 +141,8 @@ class StatusApi:
             "is_embedding": model.task != "generate",
             "dtype": facts.dtype,
             "device": facts.device,
+            "tool_call_parser": self._gateway.tokenizer.greeting.tool_call_parser or None,
+            "reasoning_parser": self._gateway.tokenizer.greeting.reasoning_parser or None,
             "vocab_size": facts.vocab_size,
             "context_length": facts.context_length,
             "page_size": capacity.page_size,

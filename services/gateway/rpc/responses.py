@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from radixmesh.mesh.v1.detokenizer_pb2 import ScoredToken
+from radixmesh.mesh.v1.tokenizer_pb2 import TokenizerHello
 from radixmesh.services.gateway import limits, resume
 from radixmesh.services.gateway.errors import ApiError
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Request
@@ -62,7 +63,8 @@ def whole_response(choices: Sequence[tuple[Generation, Output]]) -> pb.GenerateR
     return response
 
 
-def describe(model: ServedModel, can_chat: bool) -> pb.Model:
+def describe(model: ServedModel, tokenizer: TokenizerHello) -> pb.Model:
+    can_chat = tokenizer.has_chat_template and model.task == "generate"
     described = pb.Model(
         name=model.name,
         fingerprint=model.fingerprint,
@@ -70,7 +72,8 @@ def describe(model: ServedModel, can_chat: bool) -> pb.Model:
         capabilities=[
             model.task,
             *["constraints"] * (model.task == "generate" and not model.info.no_grammars),
-            *["chat"] * (can_chat and model.task == "generate"),
+            *["chat", "tools"] * can_chat,
+            *["reasoning"] * (can_chat and bool(tokenizer.reasoning_parser)),
         ],
         limits=_LIMITS,
         vocab_size=model.vocab_size,

@@ -180,7 +180,7 @@ class Inference:
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
         model = self._gateway.model
         model.check(request.model)
-        return responses.describe(model, self._gateway.tokenizer.greeting.has_chat_template)
+        return responses.describe(model, self._gateway.tokenizer.greeting)
 
 
 def _unary(

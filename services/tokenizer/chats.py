@@ -1,0 +1,124 @@
+"""A conversation's prompt, and how its answer is to be constrained and read."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from radixmesh.markup.formats import CALL_FORMATS, HARMONY, HARMONY_STOPS, REASONING_FORMATS, THINK
+from radixmesh.mesh.v1.common_pb2 import Markup, Thinking
+from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeResponse, TokenizerHello
+from radixmesh.services.tokenizer.dialect import family, find_dialect
+from radixmesh.services.tokenizer.frames import Position, frame
+from radixmesh.services.tokenizer.grammars import Grammar, Grammars
+from radixmesh.services.tokenizer.renderer import CLOCK
+from radixmesh.services.tokenizer.schemas import Schema
+from radixmesh.services.tokenizer.templates import Template, prompt_text
+from radixmesh.services.tokenizer.tool_prompts import with_tools
+from radixmesh.settings import Settings
+
+_TAG_CHARACTERS = 40
+"""Enough for a tag that opens or closes the reasoning, with the space after it."""
+
+
+class Rendered(NamedTuple):
+    text: str
+    position: Position
+    functions: list[dict[str, Any]]
+
+
+class Chats:
+    def __init__(
+        self,
+        template: Template,
+        settings: Settings,
+        grammars: Grammars,
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        def ids_of(markers: tuple[str, ...]) -> list[int]:
+            return [encode(each)[-1] for each in markers if grammars.names_marker(each)]
+
+        self.template, self._grammars = template, grammars
+        self.dialect = find_dialect(template, settings)
+        self._reasoning = REASONING_FORMATS.get(self.dialect.reasoning_format)
+        self._call_markers = ids_of(CALL_FORMATS[self.dialect.call_format].markers)
+        self._reasoning_markers = ids_of(self._reasoning.markers) if self._reasoning else []
+        self.stop_ids = ids_of(HARMONY_STOPS) if self._reasoning is HARMONY else []
+        self.thinking = Thinking()
+        if self._reasoning:
+            self.thinking.start_ids.extend(encode(self._reasoning.start))
+            self.thinking.end_ids.extend(end_ids := encode(self._reasoning.end))
+            if self._reasoning is THINK:
+                self.thinking.closing_ids.extend(encode("\n") + end_ids)
+
+    def introduce(self, greeting: TokenizerHello) -> None:
+        greeting.tool_call_parser = family(self.dialect.call_format)
+        if self._reasoning:
+            greeting.reasoning_parser = self.dialect.reasoning_format
+            greeting.thinking.CopyFrom(self.thinking)
+
+    def render(self, conversation: Conversation, max_characters: int) -> Rendered:
+        functions = json.loads(conversation.tools.functions_json or b"[]")
+        messages = json.loads(conversation.messages_json)
+        messages, tools = with_tools(messages, functions, self.dialect)
+        variables = json.loads(conversation.template_args_json or b"{}")
+        variables[CLOCK], go_on = conversation.local_time, conversation.continue_final_message
+        text = prompt_text(self.template, messages, variables, go_on, max_characters, tools)
+        begun = len(messages[-1]["content"]) if go_on else None
+        return Rendered(text, self._position(text, begun), functions)
+
+    def describe(
+        self, response: EncodeResponse, conversation: Conversation, chat: Rendered
+    ) -> None:
+        """Say how the answer is to be read."""
+        if self._reasoning:
+            response.thinking.CopyFrom(self.thinking)
+            response.thinking.open = chat.position == "reasoning"
+            response.stop_token_ids.extend(self.stop_ids)
+        markup, tools, marker_ids = Markup(), conversation.tools, set()
+        if self._reasoning is HARMONY or (self._reasoning and chat.position != "answer"):
+            markup.reasoning_format = self.dialect.reasoning_format
+            markup.reasoning_open = chat.position == "reasoning"
+            markup.reasoning_inline = conversation.reasoning_inline
+            marker_ids.update(self._reasoning_markers)
+        if chat.functions:
+            markup.call_format = self.dialect.call_format
+            names = [tools.name] if tools.name else [each["name"] for each in chat.functions]
+            markup.tool_names.extend(names)
+            markup.single_call, markup.call_required = tools.single_call, tools.required
+            marker_ids.update(self._call_markers)
+        if markup.reasoning_format or markup.call_format:
+            markup.marker_ids.extend(sorted(marker_ids))
+            response.markup.CopyFrom(markup)
+
+    def constrain(
+        self, markup: Markup, chat: Rendered, body: list[Grammar], loosely: bool
+    ) -> list[Grammar]:
+        """`body` is the request's own constraint. `loosely` follows only strict tools' schemas."""
+        names = set(markup.tool_names)
+        functions = [each for each in chat.functions if each["name"] in names]
+        is_free = not (body or markup.call_required or any(each["strict"] for each in functions))
+        if is_free or not (functions or markup.reasoning_format):
+            return body
+        schemas = {each["name"]: _schema(each, loosely) for each in functions}
+        return frame(self._grammars, markup, chat.position, schemas, body)
+
+    def _position(self, text: str, begun: int | None) -> Position:
+        """`begun` is the length of a message that is continued. Earlier ones may quote tags."""
+        if not (form := self._reasoning):
+            return "answer"
+        tail = text[-_TAG_CHARACTERS - (begun or 0) :].rstrip()
+        if begun:
+            return "reasoning" if tail.rfind(form.start) > tail.rfind(form.end) else "answer"
+        if tail.endswith(form.start):
+            return "reasoning"
+        is_past = tail.endswith(form.end) if form is THINK else begun is not None
+        return "answer" if is_past else "start"
+
+
+def _schema(function: dict[str, Any], loosely: bool) -> Schema:
+    parameters: Schema = function["parameters"]
+    if loosely and not function["strict"]:
+        return {"type": "object"}
+    if not parameters or (parameters.get("properties") == {} and not parameters.get("required")):
+        parameters = {"properties": {}, "additionalProperties": False} | parameters
+    return parameters | {"type": "object"}

@@ -1,0 +1,139 @@
+"""What the model is shown of tools, calls and results, for each kind of chat template."""
+
+import copy
+
+import pytest
+
+from radixmesh.errors import StartupError
+from radixmesh.markup.formats import CALL_FORMATS
+from radixmesh.services.tokenizer import renderer
+from radixmesh.services.tokenizer.dialect import find_dialect
+from radixmesh.services.tokenizer.templates import PromptError, prompt_text
+from radixmesh.services.tokenizer.tool_prompts import with_tools, write_calls
+from radixmesh.settings import Settings
+from tests.tools.answers import CALLS, Model
+
+FUNCTIONS = [{"name": "tide", "description": "Its height", "parameters": {}, "strict": True}]
+TALK = [
+    {"role": "user", "content": "Hi"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [
+            {
+                "id": f"call_{day}",
+                "type": "function",
+                "function": {"name": "tide", "arguments": day},
+            }
+            for day in ({"day": 1}, {"day": 2})
+        ],
+    },
+    {"role": "tool", "content": "low", "tool_call_id": "call_{'day': 2}"},
+    {"role": "tool", "content": "high", "tool_call_id": "call_{'day': 1}"},
+]
+PLAIN = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
+
+
+class Template:
+    """Rendered in this process."""
+
+    def __init__(self, source):
+        self.source, self._template = source, renderer._compile(source)
+
+    def render(self, messages, variables, max_characters):
+        try:
+            return self._template.render({"tools": None} | variables | {"messages": messages})
+        except Exception as error:
+            raise PromptError(str(error)) from None
+
+
+def with_calls(call, calls="m.tool_calls"):
+    """A template that shows tools, results, and each of `calls` as `call`."""
+    call = call.replace("NAME", "{{ c.function.name }}").replace("ID", "{{ c.id }}")
+    call = call.replace("JSON", "{{ c.function.arguments | tojson }}")
+    return (
+        "{% for t in tools or [] %}{{ t.function.description }}{% endfor %}"
+        "{% for m in messages %}({{ m.role }}){{ m.content }}"
+        "{% if m.role == 'tool' %}@{{ m.tool_call_id }}{% endif %}"
+        f"{{% for c in {calls} or [] %}}{call}{{% endfor %}}{{% endfor %}}"
+    )
+
+
+def dialect_of(source, **flags):
+    return find_dialect(Template(source), Settings(**flags))
+
+
+def prompt(source, **flags):
+    messages, tools = with_tools(copy.deepcopy(TALK), FUNCTIONS, dialect_of(source, **flags))
+    return prompt_text(Template(source), messages, {}, False, 1 << 20, tools)
+
+
+@pytest.mark.parametrize("form", CALL_FORMATS)
+def test_a_format_is_detected_and_reads_what_it_writes(form):
+    written = write_calls(CALL_FORMATS[form], [{"name": "NAME", "arguments": {"x": "JSON"}}])
+    assert dialect_of(with_calls(written))[:4] == (form, form * (form == "gpt-oss"), True, True)
+    calls = CALLS[:1] if form == "gpt-oss" else CALLS
+    written = write_calls(CALL_FORMATS[form], [{"name": n, "arguments": a} for n, a in calls])
+    assert Model(form).says(written).parsed_calls == calls
+
+
+def test_a_template_that_knows_tools_is_left_alone():
+    assert prompt(with_calls('<tool_call>{"name": "NAME", "arguments": JSON}')) == (
+        'Its height(user)Hi(assistant)<tool_call>{"name": "tide", "arguments": {"day": 1}}'
+        '<tool_call>{"name": "tide", "arguments": {"day": 2}}'
+        "(tool)low@call_{'day': 2}(tool)high@call_{'day': 1}"
+    )
+
+
+def test_a_template_that_ignores_tools_gets_them_as_text():
+    system, _, rest = prompt(PLAIN, tool_call_parser="pythonic").partition("(user)")
+    assert system.startswith("(system)You can call these tools.")
+    assert '{"name": "tide", "description": "Its height", "parameters": {}}' in system
+    assert '[tool_name(argument_name="value")]' in system
+    assert rest == (
+        "Hi(assistant)[tide(day=1), tide(day=2)]"
+        "(user)The result of tide: low\nThe result of tide: high"
+    )
+
+
+def test_another_format_than_the_parsers_is_not_shown():
+    xml = with_calls("<tool_call><function=NAME>JSON")
+    assert prompt(xml) == prompt(PLAIN)
+    json = with_calls('{"name": "NAME", "parameters": JSON}')
+    assert prompt(json, tool_call_parser="pythonic") == prompt(PLAIN, tool_call_parser="pythonic")
+
+
+def test_with_no_system_role_the_tools_go_to_the_user():
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + PLAIN
+    assert prompt(strict).startswith("(user)You can call these tools.")
+
+
+def test_parallel_calls_take_turns_if_the_template_shows_only_one():
+    text = prompt(with_calls('{"name": "NAME", "parameters": JSON}', "(m.tool_calls or [])[:1]"))
+    first, second = text.split("(assistant)")[1:]
+    assert first.startswith('{"name": "tide", "parameters": {"day": 1}}(tool)high')
+    assert second.startswith('{"name": "tide", "parameters": {"day": 2}}(tool)low')
+
+
+def test_ids_get_the_form_that_the_template_needs():
+    kimi = prompt(with_calls("<|tool_calls_section_begin|>ID JSON"))
+    assert '|>functions.tide:1 {"day": 2}(tool)low@functions.tide:1' in kimi
+    mistral = prompt(with_calls("[TOOL_CALLS]NAME[ARGS]JSON#ID"))
+    second_id = mistral.rpartition("#")[2].partition("(")[0]
+    assert len(second_id) == 9
+    assert f"low@{second_id}" in mistral
+
+
+def test_a_template_that_cannot_take_our_calls_still_names_the_format():
+    text = prompt(with_calls("[TOOL_CALLS]{{ '' + c.function.arguments }}"))
+    assert '(assistant)[TOOL_CALLS][{"name": "tide", "arguments": {"day": 1}}, {' in text
+    assert "(tool)low" in text
+
+
+def test_the_reasoning_parser():
+    assert dialect_of(f"{PLAIN}<think>").reasoning_format == ""
+    assert dialect_of(f"{PLAIN}<think>", reasoning_parser="auto").reasoning_format == "qwen3"
+    assert dialect_of(PLAIN, reasoning_parser="auto").reasoning_format == ""
+    assert dialect_of(PLAIN, reasoning_parser="gpt-oss")[:2] == ("gpt-oss", "gpt-oss")
+    with pytest.raises(StartupError, match="one format for both"):
+        dialect_of(PLAIN, reasoning_parser="qwen3", tool_call_parser="gpt-oss")
