@@ -25,8 +25,10 @@ from radixmesh.tracing import Span
 
 log = logging.getLogger(__name__)
 
-_SLICE = 24
-"""Spans in one export, unless many wait: about a millisecond, which the steps in flight cover."""
+_SLICE = 12
+"""Spans in one export, which takes about a millisecond: the steps in flight cover that."""
+_LATE_SECONDS = 3
+"""Exports are large only when slices do not keep up, or before the exit."""
 _BREATH_SECONDS = 0.002
 _PARTING_SECONDS = 0.25
 
@@ -68,7 +70,8 @@ class Exporter:
         while not closing:
             closing = self._closing.wait(self._delay)
             while count := min(len(spans), self._largest):
-                if len(spans) < self._room // 4 and not self._closing.is_set():
+                late = time.time() - spans[0].ended / 1e9 > self._delay + _LATE_SECONDS
+                if not (late or len(spans) > self._room // 4 or self._closing.is_set()):
                     count = min(count, _SLICE)
                 if not self._export([spans.popleft() for _ in range(count)]):
                     break
