@@ -165,6 +165,14 @@ class Engine:
                 raise
             return FlushResult(False, str(error))
 
+    def start_profile(self, **fields: Any) -> None:
+        """`fields` are those of /start_profile."""
+        self._background.run(self._routes.call("/start_profile", fields))
+
+    def stop_profile(self) -> list[str]:
+        """The path of each replica's file."""
+        return str(self._background.run(self._routes.call("/stop_profile"))).splitlines()[1:]
+
     def get_server_info(self) -> Body:
         return dict(self._background.run(self._routes.call("/server_info")))
 
