@@ -100,9 +100,9 @@ def check_dump(mesh: Mesh, folder: Path) -> dict:
         parts = [
             values[name] for name in values if name.endswith(("tokens", "o_proj", "down_proj"))
         ]
-        total = torch.stack(parts).float().sum(0)
-        state = total / total.square().mean(1, keepdim=True).sqrt()  # A dummy norm's weights are 1.
-        errors = (state - values["model.norm"]).square().mean(1).sqrt()
+        # A dummy norm's weights are 1, so it keeps a row's direction.
+        both = torch.stack(parts).float().sum(0), values["model.norm"].float()
+        errors = torch.sub(*map(torch.nn.functional.normalize, both)).norm(dim=1)
         state_error = max(state_error, errors.max().item())
         dumped += values["lm_head"].float().log_softmax(1).amax(1).tolist()
     logprob_error = max(min(abs(one - other) for other in dumped) for one in told)

@@ -115,9 +115,10 @@ def open_exporter(service: Service, endpoint: str | None) -> Exporter | None:
         return None
     if kind != "otlp":
         raise StartupError(f"OTEL_TRACES_EXPORTER must be otlp or none, not {kind!r}")
-    # The SDK would log each try while a collector is down.
+    # The SDK would log each try while a collector is down, and each caller's broken tracestate.
     if not log.isEnabledFor(logging.DEBUG):
-        logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
+        for name in "opentelemetry.exporter", "opentelemetry.trace":
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         return Exporter(_resource(service), _otlp(endpoint))
     except Exception as error:

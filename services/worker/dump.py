@@ -1,5 +1,6 @@
 """--debug-tensor-dump-output-folder: each step's intermediate values, in a file for each step."""
 
+import logging
 import os
 from collections.abc import Iterator
 from itertools import count
@@ -20,6 +21,8 @@ from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.tap import Tap
 from radixmesh.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _MODULES = {
     "attention_norm": "input_layernorm",
@@ -50,6 +53,7 @@ class DumpingBackend:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"--debug-tensor-dump-output-folder: {error}") from error
+        log.warning("every step is dumped to %s", self._folder)
 
     def forward(self, step: Step, wrap: Wrap | None = None) -> States:
         # Within a tap, the last layer has every row, like the others.
