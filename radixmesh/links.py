@@ -150,7 +150,7 @@ async def _explain_failures(address: str, channel: grpc.aio.Channel) -> None:
         cause = ""
         if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             try:
-                await channel.unary_unary("/why")(b"", timeout=_EXPLAIN_SECONDS)
+                await channel.unary_unary("/why", bytes, bytes)(b"", timeout=_EXPLAIN_SECONDS)
             except grpc.aio.AioRpcError as error:
                 cause = error.details() or ""
         failures = failures + 1 if _HANDSHAKE_FAILURE.search(cause) else 0

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 from pathlib import Path
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -52,7 +53,8 @@ class Certificate:
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
         connection.context = self._context
 
-    def _renewal(self) -> grpc.ServerCertificateConfiguration | None:
+    def _renewal(self) -> Any:
+        """gRPC asks at each connection, and None means that nothing has changed."""
         untold, self._untold = self._untold, False
         return self._configuration if untold else None
 
@@ -82,9 +84,10 @@ class Certificate:
             ) from None
         if key.public_key() != chain[0].public_key():
             raise StartupError("--ssl-keyfile is not the key of --ssl-certfile's first certificate")
+        certfile, keyfile = self._paths.values()
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
-            context.load_cert_chain(*self._paths.values(), password=self._password)  # type: ignore[misc]
+            context.load_cert_chain(certfile, keyfile, self._password)
         except OSError as error:
             raise StartupError(f"cannot use --ssl-certfile: {error}") from None
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

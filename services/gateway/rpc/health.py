@@ -1,10 +1,12 @@
 """grpc.health.v1: serving while a replica and a tokenizer are up, as /ready says."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
@@ -13,6 +15,11 @@ from radixmesh.services.gateway.gateway import Gateway
 _WATCH_SECONDS = 0.1
 _LIVENESS = "liveness"
 """Always serving, as /live is."""
+
+# Health and reflection need no key, and gRPC would log a traceback for each malformed message.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], DecodeError))
+)
 
 
 class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
