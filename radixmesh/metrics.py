@@ -1,7 +1,7 @@
 """A process's Prometheus series.
 
-Services count in plain numbers, which cost a tenth of prometheus_client's locked ones, and turn
-them into its families only when they are scraped.
+Services count in plain numbers, since prometheus_client's take a lock each. It writes a series'
+text once, and a scrape only fills in the value: a router may scrape twenty times a second.
 """
 
 import asyncio
@@ -9,7 +9,9 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, chain
+from types import SimpleNamespace
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
@@ -33,7 +35,7 @@ class Buckets:
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float] = SHORT_SECONDS) -> None:
-        self.bounds = [*map(float, bounds), math.inf]
+        self.bounds = (*map(float, bounds), math.inf)
         self.counts = [0] * len(self.bounds)
         self.total = 0.0
 
@@ -45,41 +47,55 @@ class Buckets:
 class Page:
     """One scrape. A name may be given several times, with other labels."""
 
-    def __init__(self, labels: Labels, families: dict[str, Metric] | None = None) -> None:
-        self._labels = labels
+    def __init__(self, labels: Labels, families: dict[str, list[str]] | None = None) -> None:
+        self._labels = tuple(labels.items())
         self._families = {} if families is None else families
+
+    def __bytes__(self) -> bytes:
+        return "".join(chain.from_iterable(self._families.values())).encode()
 
     def under(self, labels: Labels) -> "Page":
         """The same page, with these labels for the process's own."""
         return Page(labels, self._families)
 
     def gauge(self, name: str, help: str, value: float, /, **labels: str) -> None:
-        self._family(name, help, "gauge").add_sample(name, {**self._labels, **labels}, value)
+        self._add(name, help, "gauge", labels, (), [value])
 
     def counter(self, name: str, help: str, value: float, /, **labels: str) -> None:
-        family = self._family(name.removesuffix("_total"), help, "counter")
-        family.add_sample(name, {**self._labels, **labels}, value)
+        self._add(name, help, "counter", labels, (), [value])
 
     def histogram(self, name: str, help: str, buckets: Buckets, /, **labels: str) -> None:
-        family, labels = self._family(name, help, "histogram"), {**self._labels, **labels}
-        for bound, count in zip(buckets.bounds, accumulate(buckets.counts), strict=True):
-            family.add_sample(f"{name}_bucket", {**labels, "le": _spell(bound)}, count)
-        family.add_sample(f"{name}_count", labels, count)
-        family.add_sample(f"{name}_sum", labels, buckets.total)
+        counts = [*accumulate(buckets.counts)]
+        values = *counts, counts[-1], buckets.total
+        self._add(name, help, "histogram", labels, buckets.bounds, values)
 
-    def include(self, families: Iterable[Metric]) -> None:
-        for family in families:
-            own = self._family(family.name, family.documentation, family.type)
-            for sample in family.samples:
-                own.add_sample(sample.name, {**self._labels, **sample.labels}, sample.value)
+    def _add(
+        self,
+        name: str,
+        help: str,
+        kind: str,
+        labels: Labels,
+        bounds: tuple[float, ...],
+        values: Sequence[float],
+    ) -> None:
+        head, starts = _form(name, help, kind, (*self._labels, *labels.items()), bounds)
+        lines = self._families.setdefault(name, [head])
+        lines += [f"{start}{float(value)}\n" for start, value in zip(starts, values, strict=True)]
 
-    def collect(self) -> Iterable[Metric]:
-        return self._families.values()
 
-    def _family(self, name: str, help: str, kind: str) -> Metric:
-        if name not in self._families:
-            self._families[name] = Metric(name, help, kind)
-        return self._families[name]
+@cache
+def _form(
+    name: str, help: str, kind: str, labels: tuple[tuple[str, str], ...], bounds: tuple[float, ...]
+) -> tuple[str, list[str]]:
+    """A family's heading, and each of a series' lines up to its value."""
+    family, own = Metric(name.removesuffix("_total"), help, kind), dict(labels)
+    for bound in bounds:
+        family.add_sample(f"{name}_bucket", own | {"le": _spell(bound)}, 0)
+    for suffix in ("_count", "_sum") if bounds else ("",):
+        family.add_sample(name + suffix, own, 0)
+    text = generate_latest(SimpleNamespace(collect=lambda: [family])).decode()
+    help, kind, *lines, _ = text.split("\n")
+    return f"{help}\n{kind}\n", [line.removesuffix("0.0") for line in lines]
 
 
 class Link:
@@ -131,8 +147,11 @@ class Process:
             page.histogram("radixmesh_link_latency_seconds", help, link.round_trips, peer=peer)
             help = "Working links that broke, or fell silent."
             page.counter("radixmesh_link_losses_total", help, link.losses, peer=peer)
-        page.include(self._usage.collect())
-        return generate_latest(page)
+        for family in self._usage.collect():
+            add = page.counter if family.type == "counter" else page.gauge
+            for sample in family.samples:
+                add(sample.name, family.documentation, sample.value)
+        return bytes(page)
 
 
 def tell_readiness(page: Page, ready: bool) -> None:

@@ -15,8 +15,6 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from prometheus_client import generate_latest
-
 from radixmesh import metrics, startup
 from radixmesh.errors import StartupError
 from radixmesh.metrics import Page, process
@@ -26,7 +24,7 @@ _SUFFIX = ".metrics"
 _FETCH_SECONDS = 2 * metrics.PATIENCE_SECONDS
 """The other process may itself be waiting for a peer."""
 _FRESH_SECONDS = 1.0
-"""A router may scrape twenty times a second, and a worker should not notice."""
+"""However often the gateway is scraped, a worker should not notice."""
 
 
 class Probes:
@@ -134,7 +132,7 @@ async def _fetch(path: Path) -> bytes:
         if head.startswith(b"HTTP/1.0 200") and b"Length: %d" % len(body) in head:
             return body
     metrics.tell_readiness(page := Page(_labels_of(path)), False)
-    return generate_latest(page)
+    return bytes(page)
 
 
 async def _is_ready() -> bool:

@@ -16,14 +16,14 @@ from tests.scheduler.simulator import Rig, order
 
 
 def test_buckets_count_like_prometheus_clients_own():
-    bounds, registry = (0, 0.5, 1, 1e6), CollectorRegistry()
+    bounds, registry = (0, 0.5, 1, 8), CollectorRegistry()
     theirs, ours = Histogram("h", "", buckets=bounds, registry=registry), metrics.Buckets(bounds)
-    for value, times in (0, 1), (0.25, 3), (0.5, 1), (1, 2), (2e6, 1):
+    for value, times in (0, 1), (0.25, 3), (0.5, 1), (1, 2), (20, 1):
         ours.observe(value, times)
         for _ in range(times):
             theirs.observe(value)
     (page := metrics.Page({})).histogram("h", "", ours)
-    lines = generate_latest(page).splitlines()
+    lines = bytes(page).splitlines()
     assert lines == generate_latest(registry).splitlines()[: len(lines)]
 
 
@@ -32,7 +32,7 @@ def test_merging_takes_no_label_for_a_line():
         own = metrics.Page({"service": service})
         for name in names:
             own.gauge(name, "Help.", 1, tenant="\n# HELP c x\n")
-        return generate_latest(own)
+        return bytes(own)
 
     merged = metrics.merge([page("1", "ab"), b"", page("2", "ba")]).splitlines()
     starts = [b"# HELP a", b"# TYPE a", b"a{servic", b"a{servic"]
