@@ -20,6 +20,8 @@ _COUNTERS = {
     "fed_tokens": "Known tokens that were computed: prompts, and what was computed again.",
     "cached_tokens": "Prompt tokens that were found in the prefix cache.",
     "generated_tokens": "Output tokens, with those that no client read.",
+    "forced_tokens": "Output tokens that a grammar or a thinking budget left no choice about.",
+    "guide_seconds": "Time that the worker's host spent on grammars and processors.",
     "preemptions": "Sequences that gave up their pages, to be computed again.",
     "device_busy_seconds": "Time that the device spent on steps.",
     "device_idle_seconds": "Time that the device waited between steps while there was work.",

@@ -43,7 +43,8 @@ def test_a_result_is_the_routes_and_its_logprobs_are_transformers(engine, refere
     result = engine.generate(**fields)
     with urllib.request.urlopen(f"{engine.url}/generate", json.dumps(fields).encode()) as response:
         served = json.load(response)
-    served["meta_info"]["e2e_latency"] = result["meta_info"]["e2e_latency"]
+    for name in "e2e_latency", "queue_time", "prefill_time", "decode_time":
+        served["meta_info"][name] = result["meta_info"][name]
     assert result == served
 
     ids = [5, 6, 7, *result["output_ids"]]

@@ -47,7 +47,7 @@ class Parsed(NamedTuple):
     """Whether the answer is a list."""
 
 
-_BODY = schema.Schema(GenerateBody, {"log_metrics": (True, False)})
+_BODY = schema.Schema(GenerateBody, {"log_metrics": (True,)})
 # A tokenizer.json puts no spaces between special tokens, whatever this says, in SGLang as here.
 _SAMPLING = schema.Schema(SamplingParams, {"spaces_between_special_tokens": (True, False)})
 _NAMES = NAMES | {
