@@ -4,7 +4,6 @@ A call is required, so even a tiny model makes a valid one. A larger model can c
 """
 
 import sys
-from typing import Literal
 
 from openai import OpenAI, pydantic_function_tool
 from pydantic import BaseModel
@@ -15,11 +14,11 @@ TEMPERATURES = {"Oslo": 4, "Paris": 17, "Cairo": 31}
 class Thermometer(BaseModel):
     """Tells the temperature in a city."""
 
-    city: Literal["Oslo", "Paris", "Cairo"]
+    city: str
 
 
 class Report(BaseModel):
-    city: Literal["Oslo", "Paris", "Cairo"]
+    city: str
     degrees: int
 
 
@@ -34,7 +33,7 @@ messages.append(message)
 for call in message.tool_calls:
     print(call.function.name, call.function.arguments)
     city = call.function.parsed_arguments.city
-    result = f"It is {TEMPERATURES[city]} degrees in {city}."
+    result = f"It is {TEMPERATURES.get(city, 20)} degrees in {city}."
     messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 print(chat.parse(**common, response_format=Report).choices[0].message.parsed)

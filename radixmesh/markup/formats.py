@@ -94,7 +94,7 @@ CALL_FORMATS = {
         between="\n<tool_call>",
         result="<tool_response>\nTEXT\n</tool_response>",
         fillers=("</tool_call>",),
-        sign=r"<tool_call>\s*\{",
+        sign=r'<tool_call>\s*\{\s*"name":\s*"probe"',
     ),
     "llama3": CallFormat(
         opener="<|python_tag|>",

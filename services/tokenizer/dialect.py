@@ -54,7 +54,7 @@ def find_dialect(template: Template, settings: Settings) -> Dialect:
         shown = [name for name, form in CALL_FORMATS.items() if form.opener in template.source]
     name = next((each for each in shown if wanted in ("", family(each))), wanted or _FALLBACK)
     # A template that has another format than the parser's would teach the model that one.
-    is_foreign = shows_calls and name not in shown
+    is_foreign = name not in shown and (shows_calls or not wanted)
     if not shows_calls:
         exchange = render(_USER, {"role": "assistant", "content": "Hi"}, _exchange(1)[1])
     knows_role = re.search(r"""["']tool["']""", template.source) is not None

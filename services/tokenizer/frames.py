@@ -18,6 +18,7 @@ MAX_CALLS = 32
 """Under a grammar, so that a model that repeats itself comes to an end."""
 
 _NEXT_MESSAGE = f"{formats.HARMONY_START}assistant"
+_NEWLINES = r"/\n{1,2}/?"
 _KEYWORD = re.compile(r"[^\W\d][\w.-]*")
 _NOTES = {"title", "description", "default", "examples"}
 _ANYTHING = {"type": ["string", "number", "boolean", "null", "array", "object"]}
@@ -54,7 +55,7 @@ class _Frame:
         answer = self._rule(self._answer())
         if not self._markup.reasoning_format:
             return answer
-        thought = f"{self._until(THINK.end)} /\\n{{1,2}}/?"
+        thought = f"{self._until(THINK.end)} {_NEWLINES}"
         if position == "reasoning":
             return f"{thought} {answer}"
         return f"({self._literal(THINK.start)} {thought})? {answer}"
@@ -99,7 +100,8 @@ class _Frame:
         more = f"({self._literal(form.between)} {call})" if form.between else call
         more = "" if self._markup.single_call else f"{more}{{0,{MAX_CALLS - 1}}}"
         first, last = (self._literal(text) if text else "" for text in (form.first, form.last))
-        return self._rule(f"{first} {call} {more} {last}")
+        # A model that would go on in words starts a new line. That must lead to the end, too.
+        return self._rule(f"{first} {call} {more} {last or _NEWLINES}")
 
     def _call(self, form: CallFormat, opener: str = "") -> str:
         calls = []

@@ -17,11 +17,11 @@ You can call these tools. Each has a JSON Schema of its arguments.
 
 {tools}
 
-To call a tool, answer in exactly this form:
+If no tool is needed, answer in words. To call a tool, answer in exactly this form, and you will \
+be given its result:
 
-{example}
-
-You will then be given its result. If no tool is needed, answer in words."""
+{example}"""
+"""The example comes last, so that the model sees a turn end after a call."""
 _EXAMPLE = {"name": "tool_name", "arguments": {"argument_name": "value"}}
 
 
@@ -64,8 +64,8 @@ def write_calls(form: CallFormat, functions: list[Json], first_number: int = 0) 
 
 def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages:
     natively = dialect.writes_calls
-    if form.between is None or (natively and not dialect.writes_parallel_calls):
-        messages = [*_one_call_each(messages)]
+    one_by_one = form.between is None or (natively and not dialect.writes_parallel_calls)
+    messages = [*_in_order(messages, one_by_one)]
     adapted: Messages = []
     calls: dict[str, Json] = {}
     numbers, follows_result = count(), False
@@ -100,26 +100,29 @@ def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages
     return adapted
 
 
-def _one_call_each(messages: Messages) -> Iterator[Json]:
-    """Turn parallel calls into calls that each wait for their result."""
+def _in_order(messages: Messages, one_by_one: bool) -> Iterator[Json]:
+    """Results in the order of their calls, which is all that some templates show of whose they are.
+
+    With `one_by_one`, parallel calls become calls that each wait for their result.
+    """
     at = 0
     while at < len(messages):
-        message, at = messages[at], at + 1
-        if len(calls := message.get("tool_calls", ())) < 2:
-            yield message
-            continue
-        results = []
-        while at < len(messages) and messages[at]["role"] == "tool":
+        message, results = messages[at], []
+        calls, at = message.get("tool_calls", ()), at + 1
+        while calls and at < len(messages) and messages[at]["role"] == "tool":
             results.append(messages[at])
             at += 1
         ranks = {call["id"]: rank for rank, call in enumerate(calls)}
         results.sort(key=lambda result: ranks.get(result.get("tool_call_id"), len(calls)))
-        for rank, call in enumerate(calls):
-            yield ({"role": "assistant", "content": ""} if rank else message) | {
-                "tool_calls": [call]
-            }
+        turns = [message]
+        if one_by_one and calls:
+            later = {"role": "assistant", "content": ""}
+            turns = [message | {"tool_calls": calls[:1]}]
+            turns += [later | {"tool_calls": [call]} for call in calls[1:]]
+        for rank, turn in enumerate(turns):
+            yield turn
             yield from results[rank : rank + 1]
-        yield from results[len(calls) :]
+        yield from results[len(turns) :]
 
 
 def _json(value: object) -> str:

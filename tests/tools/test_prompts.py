@@ -81,7 +81,7 @@ def test_a_template_that_knows_tools_is_left_alone():
     assert prompt(with_calls('<tool_call>{"name": "NAME", "arguments": JSON}')) == (
         'Its height(user)Hi(assistant)<tool_call>{"name": "tide", "arguments": {"day": 1}}'
         '<tool_call>{"name": "tide", "arguments": {"day": 2}}'
-        "(tool)low@call_{'day': 2}(tool)high@call_{'day': 1}"
+        "(tool)high@call_{'day': 1}(tool)low@call_{'day': 2}"
     )
 
 
@@ -92,12 +92,12 @@ def test_a_template_that_ignores_tools_gets_them_as_text():
     assert '[tool_name(argument_name="value")]' in system
     assert rest == (
         "Hi(assistant)[tide(day=1), tide(day=2)]"
-        "(user)The result of tide: low\nThe result of tide: high"
+        "(user)The result of tide: high\nThe result of tide: low"
     )
 
 
 def test_another_format_than_the_parsers_is_not_shown():
-    xml = with_calls("<tool_call><function=NAME>JSON")
+    xml = with_calls("<tool_call>{function-name}<tool_call>NAME JSON")
     assert prompt(xml) == prompt(PLAIN)
     json = with_calls('{"name": "NAME", "parameters": JSON}')
     assert prompt(json, tool_call_parser="pythonic") == prompt(PLAIN, tool_call_parser="pythonic")
@@ -117,7 +117,7 @@ def test_parallel_calls_take_turns_if_the_template_shows_only_one():
 
 def test_ids_get_the_form_that_the_template_needs():
     kimi = prompt(with_calls("<|tool_calls_section_begin|>ID JSON"))
-    assert '|>functions.tide:1 {"day": 2}(tool)low@functions.tide:1' in kimi
+    assert '|>functions.tide:1 {"day": 2}(tool)high@functions.tide:0' in kimi
     mistral = prompt(with_calls("[TOOL_CALLS]NAME[ARGS]JSON#ID"))
     second_id = mistral.rpartition("#")[2].partition("(")[0]
     assert len(second_id) == 9
