@@ -49,9 +49,13 @@ def test_a_mesh_works_over_tls_and_no_port_talks_to_a_stranger(run, tiny):  # no
     url = f"http://127.0.0.1:{port}"
     own = {"gateway": ["--port", port, "--grpc-port", grpc_port], "scheduler": []}
     with RedisServer("--requirepass", "HUSH") as redis:
-        shared = "--link-tls", "--redis-url", redis.url.replace("//", "//:HUSH@")
-        for service in SERVICES:
-            run(service, *own.get(service, [tiny]), *shared, "--log-level=debug")
+        shared = (
+            "--link-tls",
+            "--redis-url",
+            redis.url.replace("//", "//:HUSH@"),
+            "--log-level=debug",
+        )
+        gateway, *_ = [run(service, *own.get(service, [tiny]), *shared) for service in SERVICES]
         wait_until(lambda: health(url) == 200, 240)
         with Client(f"127.0.0.1:{grpc_port}") as client:
             assert client.generate("Hello", max_tokens=5, ignore_eos=True).usage.output == 5
@@ -70,6 +74,8 @@ def test_a_mesh_works_over_tls_and_no_port_talks_to_a_stranger(run, tiny):  # no
                 assert asyncio.run(knock(member["address"], credentials)) == "UNAVAILABLE"
             friend = link_secret.channel_credentials(SECRET)
             assert asyncio.run(knock(member["address"], friend)) == "UNIMPLEMENTED"
+        gateway.terminate()
+        assert gateway.wait(20) == 0
 
 
 @pytest.mark.parametrize("tls", [False, True])
