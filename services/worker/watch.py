@@ -6,7 +6,9 @@ import operator
 import resource
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from radixmesh.links import BEAT_SECONDS
 
@@ -31,14 +33,17 @@ async def watch_thread(mark: Callable[[], object], timeout: float) -> None:
     `mark` changes with each step and layer, and is None while there is no step.
     """
     last, still, quiet = None, 0.0, 0.0
+    share: Callable[[], float] | None = None
     while True:
         await asyncio.sleep(BEAT_SECONDS)
         still, quiet = still + BEAT_SECONDS, quiet + BEAT_SECONDS
         if (now := mark()) is None or now != last:
-            last, still, quiet = now, 0, 0
-        elif quiet > timeout / 2 and _computes():
+            last, still, quiet, share = now, 0, 0, None
+            continue
+        share = share or _share_from_now()
+        if quiet > timeout / 2 and _computes():
             quiet = 0
-        if quiet > timeout or still > _MOST_TIMEOUTS * timeout:
+        if (quiet > timeout and quiet * share() > timeout) or still > _MOST_TIMEOUTS * timeout:
             raise StuckError(f"a step has made no progress for {still:.0f} s")
 
 
@@ -52,6 +57,26 @@ async def watch_device(oldest: Callable[[], tuple[object, int] | None], timeout:
             last, still, longest = now, 0, max(longest, still)
         elif still > timeout + max(now[1] * _DEVICE_TOKEN_SECONDS, _DEVICE_SLOWDOWN * longest):
             raise StuckError(f"the device has not finished a step in {still:.0f} s")
+
+
+def _share_from_now() -> Callable[[], float]:
+    """Tells for how much of the time since this call no thread was kept waiting for a core."""
+    began, before = time.monotonic(), _waits()
+
+    def share() -> float:
+        waits = [seconds - before.get(thread, 0) for thread, seconds in _waits().items()]
+        return 1 - max(waits, default=0) / (time.monotonic() - began)
+
+    return share
+
+
+def _waits() -> dict[Path, float]:
+    """By thread, in seconds. Only Linux counts them."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            waits[path] = int(path.read_bytes().split()[1]) / 1e9
+    return waits
 
 
 def _computes() -> bool:

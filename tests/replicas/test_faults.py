@@ -63,7 +63,7 @@ def mesh(model, shared, tmp_path_factory):
     spares = ["--dp-size", 2, "--tokenizer-worker-num", 2]
     with Mesh(model, *WORKER_FLAGS, *spares, *shared, env=environment) as mesh:
         yield mesh
-        assert "Traceback" not in mesh.log()
+        assert "Traceback" not in mesh.log(), mesh.log()
 
 
 @pytest.fixture(scope="module")
