@@ -5,6 +5,7 @@ A change may narrow what a schema allows, and never widens it.
 
 import re
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any
 
 from radixmesh.services.tokenizer.templates import GrammarError
@@ -25,17 +26,25 @@ _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".spli
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _LABEL = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*"
 _EMAIL = rf"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@({_LABEL}\.)+[A-Za-z]{{2,}}$"
-_PYDANTIC_FORMATS = {
-    **{
-        f"uuid{n}": {
-            "pattern": rf"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{n}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-"
-            r"[0-9a-f]{12}$"
-        }
-        for n in range(1, 9)
-    },
-    "ipvanyaddress": {"format": "ipv4"},
-    "url": {"format": "uri"},
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_DATE = (
+    r"([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|([1-9]\d{_LEAP}|([2468][048]|[13579][26])00)-02-29)"
+)
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"
+_HEX = "[0-9a-f]"
+_UUID = f"^{_HEX}{{8}}-{_HEX}{{4}}-%s{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"
+_PATTERNS = {
+    # llguidance's own allow leap seconds and any 29th of February, which parsers refuse.
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
+    **{f"uuid{version}": _UUID % version for version in range(1, 9)},
 }
+_SYNONYMS = {"ipvanyaddress": "ipv4", "url": "uri"}
+_MOST_MEMBERS = 8
+"""Of an enum whose subsets are spelled out, for uniqueItems."""
 
 
 def schema_grammar(schema: object, name: str) -> dict[str, Any]:
@@ -48,9 +57,9 @@ def schema_grammar(schema: object, name: str) -> dict[str, Any]:
     for node in nodes:
         _mend_choices(node)
         _mend_string(node)
-        _mend_object(node, may_close)
-        if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
-            node.pop("uniqueItems", None)
+    for node in nodes:
+        _mend_set(node, root)
+        _mend_object(node, root, may_close)
     options = root.get("x-guidance")
     indented = isinstance(options, dict) and options.get("whitespace_flexible") is True
     root["x-guidance"] = _INDENTED if indented else _ONE_LINE
@@ -97,6 +106,9 @@ def _mend_choices(node: Schema) -> None:
     if node.get("not") in ({}, True):  # Zod's way to say "nothing"
         node.clear()
         node["enum"] = []
+    match node:
+        case {"discriminator": {"propertyName": str(key)}} if "required" not in node:
+            node["required"] = [key]  # Pydantic needs it, even where it has a default
     if isinstance(choices := node.get("anyOf"), list):
         # Pydantic's Decimal is a number, or a text with lookahead.
         node["anyOf"] = [each for each in choices if not _looks_around(each)] or choices
@@ -114,17 +126,41 @@ def _mend_string(node: Schema) -> None:
         node["pattern"] = _EMAIL
     elif form in ("duration", "hostname") and _looks_around(node):
         del node["pattern"]
-    if form not in _FORMATS:
-        # As the standard says, a format that is not known only describes.
+    node["format"] = _SYNONYMS.get(form, form)
+    if form in _PATTERNS and "pattern" not in node:
+        node["pattern"] = _PATTERNS[form]
         del node["format"]
-        for key, value in _PYDANTIC_FORMATS.get(form, {}).items():
-            node.setdefault(key, value)
+    elif node["format"] not in _FORMATS:
+        del node["format"]  # as the standard says, one that is not known only describes
 
 
-def _mend_object(node: Schema, may_close: bool) -> None:
-    names, listed = node.get("propertyNames"), node.get("properties")
-    if isinstance(names, dict) and names.get("type", "string") == "string":
-        rule = {key: value for key, value in names.items() if key != "type"}
+def _mend_set(node: Schema, root: Schema) -> None:
+    if "uniqueItems" not in node:
+        return
+    if node.pop("uniqueItems") is not True or node.get("maxItems") in (0, 1):
+        return
+    members = _resolved(node.get("items"), root).get("enum")
+    if not isinstance(members, list) or len(members) > _MOST_MEMBERS or "enum" in node:
+        wanted = f"an enum of at most {_MOST_MEMBERS} values: use a list in place of a set"
+        raise GrammarError(f"uniqueItems can be enforced only for {wanted}")
+    members = [each for index, each in enumerate(members) if each not in members[:index]]
+    sizes = range(len(members) + 1)
+    node["enum"] = [list(subset) for size in sizes for subset in combinations(members, size)]
+
+
+def _resolved(node: object, root: Schema) -> Schema:
+    """Looks through a reference to a definition, and leaves out what only describes."""
+    match node:
+        case {"$ref": str(path), **rest} if not rest and path.count("/") == 2 and path[0] == "#":
+            _, table, name = path.split("/")
+            node = root[table].get(name, node) if isinstance(root.get(table), dict) else node
+    pairs = node.items() if isinstance(node, dict) else [("const", node)] * (node is not True)
+    return {key: value for key, value in pairs if key not in ("title", "description")}
+
+
+def _mend_object(node: Schema, root: Schema, may_close: bool) -> None:
+    rule, listed = _resolved(node.get("propertyNames"), root), node.get("properties")
+    if "propertyNames" in node and rule.pop("type", "string") == "string":
         is_map = not listed and "patternProperties" not in node
         values = node.get("additionalProperties", True)
         if not rule:
@@ -146,4 +182,9 @@ def _keys(rule: Schema, values: object) -> Schema | None:
             return {"properties": dict.fromkeys(keys, values)}
         case {"pattern": str(pattern), **rest} if not rest:
             return {"patternProperties": {pattern: values}}
+        case {"format": "uuid", **rest} if not rest:
+            return {"patternProperties": {_UUID % "[1-8]": values}}
+    if rule.keys() <= {"minLength", "maxLength"}:
+        lengths = f"{rule.get('minLength', 0)},{rule.get('maxLength', '')}"
+        return {"patternProperties": {rf"^[\s\S]{{{lengths}}}$": values}}
     return None

@@ -32,7 +32,7 @@ def pretend(capability):
 
 def main():
     pretend(int(sys.argv[1]))
-    from radixmesh.kernels import attention, attention_hopper, matmul, rotary, sampling
+    from radixmesh.kernels import attention, attention_hopper, masks, matmul, rotary, sampling
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -46,6 +46,8 @@ def main():
     )
     rotary.rotate_and_store(*arguments[1:3], empty(4, 128, dtype=torch.float32), ints, ints, None)
     sampling.sample(ints, ints, empty(4, 9000), ints)
+    for dtype in torch.bfloat16, torch.float32:
+        masks.mask(empty(4, 128256, dtype=dtype), ints, ints)
     for rows, outputs in (48, 6144), (192, 28672), (1024, 6144):
         weight = empty(outputs, 4096)
         if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):

@@ -2,7 +2,7 @@
 
 Each KV cell holds a hash of the tokens up to its position. A token is derived from every cell
 that the slot's page table leads to. A hidden state is the cell's bytes, and an input embedding
-stands for the token that its bytes spell.
+stands for the token that its bytes spell. With a grammar, some tokens force the next few.
 """
 
 import zlib
@@ -12,7 +12,7 @@ import numpy as np
 
 from radixmesh.arrays import ADVANCE, pack, unpack
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo, Sampling
-from radixmesh.mesh.v1.worker_pb2 import Extras, Result
+from radixmesh.mesh.v1.worker_pb2 import Extras, Prepared, Result
 
 VOCABULARY = 23
 MODEL = ModelInfo(
@@ -39,6 +39,18 @@ def draw(cells, sampling, output):
     return zlib.crc32(array("i", cells) + array("i", penalized), sampling.seed) % VOCABULARY
 
 
+def forced_after(output):
+    """The token that a grammar forces next, if any: runs of up to 40 follow a 0 or a 1."""
+    since = next((n for n, token in enumerate(reversed(output)) if token < 2), None)
+    if since is not None and since < (40 if output[-1 - since] else 3):
+        return 2 + (len(output) + since) % (VOCABULARY - 2)
+    return None
+
+
+def count_forced(output):
+    return sum(forced_after(output[:n]) is not None for n in range(len(output)))
+
+
 def logprob_at(position, token):
     return -float(position * VOCABULARY + token)
 
@@ -54,7 +66,9 @@ def expected_output(order):
     """What `order` generates when it runs alone, with no pages and no cache."""
     cells, output = [0, *expected_cells(order, [])], []
     for _ in range(order.max_tokens - len(order.output) // 4):
-        output.append(draw(cells[1:], order.sampling, unpack(order.output).tolist() + output))
+        so_far = unpack(order.output).tolist() + output
+        forced = forced_after(so_far) if order.guide.grammar else None
+        output.append(forced or draw(cells[1:], order.sampling, so_far))
         if output[-1] in order.stop_token_ids:
             break
         cells.append(next_cell(cells[-1], output[-1]))
@@ -69,6 +83,8 @@ class Slot:
         self.output = []
         self.length = 0
         self.token = None
+        self.guide = None
+        self.jump = []
 
 
 class FakeWorker:
@@ -78,6 +94,15 @@ class FakeWorker:
         self.cells = np.full((capacity.num_pages, capacity.page_size), -1, np.int32)
         self.slots = [Slot() for _ in range(capacity.num_slots)]
         self.steps = 0
+        self.guides = {}
+        """Each is its sequence's output."""
+
+    def prepare(self, preparation):
+        assert preparation.id not in self.guides
+        if preparation.guide.grammar == "broken":
+            return Prepared(id=preparation.id, error="broken")
+        self.guides[preparation.id] = output = unpack(preparation.output).tolist()
+        return Prepared(id=preparation.id, forced_tokens=count_forced(output))
 
     def run(self, plan):
         assert plan.step == self.steps
@@ -87,6 +112,7 @@ class FakeWorker:
             slot.sampling, slot.token = Sampling(), None
             slot.sampling.CopyFrom(admission.sampling)
             slot.extras.CopyFrom(admission.extras)
+            slot.guide = admission.guide_id
             slot.output = unpack(slot.extras.tokens)[slot.extras.prompt_length :].tolist()
         for number, index, page in unpack(plan.page_writes).reshape(-1, 3).tolist():
             assert 0 <= page < self.capacity.num_pages
@@ -95,10 +121,11 @@ class FakeWorker:
         embeddings = {one.slot: unpack(one.values).tolist() for one in plan.embeddings}
         self._write(spans, unpack(plan.tokens).tolist(), embeddings)
         result = Result(step=plan.step, busy_seconds=self.busy_seconds, idle_seconds=0.001)
-        result.counts = pack(logits for *_, logits in spans)
-        result.tokens = pack(self._sample(span[0], result) for span in spans if span[3])
-        for number, _, count, _ in spans:
-            self._read(number, count, result)
+        result.counts = pack(span[3] + len(self.slots[span[0]].jump) for span in spans)
+        for number, start, count, logits in spans:
+            if logits:
+                self._sample(number, result)
+            self._read(number, 1 if start == ADVANCE else count, result)
         return result
 
     def _write(self, spans, known, embeddings):
@@ -110,10 +137,15 @@ class FakeWorker:
         written = set()
         for number, start, count, logits in spans:
             slot = self.slots[number]
+            slot.jump = []
             if start == ADVANCE:
-                assert (count, logits) == (1, 1)
+                assert logits == 1
+                assert count == 1 or (count > 1 and slot.guide)
+                self._locate(slot, slot.length + count - 1)  # it has pages for the longest jump
                 assert slot.token is not None, "nothing was sampled to advance from"
-                start, tokens = slot.length, [slot.token]
+                while len(slot.jump) < count - 1 and (token := self._forced(slot)):
+                    slot.jump.append(self._keep(slot, token))
+                start, tokens = slot.length, [slot.token, *slot.jump]
             else:
                 assert 0 < count <= len(known)
                 tokens, known = known[:count], known[count:]
@@ -126,7 +158,7 @@ class FakeWorker:
                 assert place not in written, "two spans write one cell"
                 written.add(place)
                 self.cells[place] = cell = next_cell(cell, token)
-            slot.length, slot.token = start + count, None
+            slot.length, slot.token = start + len(tokens), None
         assert not known
         assert not embeddings
 
@@ -151,8 +183,18 @@ class FakeWorker:
         slot = self.slots[number]
         pages = [slot.table[i] for i in range(-(-slot.length // self.capacity.page_size))]
         cells = self.cells[pages].ravel()[: slot.length]
-        slot.token = draw(cells.tobytes(), slot.sampling, slot.output)
-        slot.output.append(slot.token)
+        forced, first = self._forced(slot), len(result.tokens) // 4
+        slot.token = self._keep(slot, forced or draw(cells.tobytes(), slot.sampling, slot.output))
+        result.forced.extend(range(first, first + len(slot.jump) + bool(forced)))
+        result.tokens += pack([*slot.jump, slot.token])
         if slot.sampling.HasField("top_logprobs"):
             result.logprobs.add(logprob=logprob_at(slot.length, slot.token))
-        return slot.token
+
+    def _forced(self, slot):
+        return forced_after(self.guides[slot.guide]) if slot.guide else None
+
+    def _keep(self, slot, token):
+        slot.output.append(token)
+        if slot.guide:
+            self.guides[slot.guide].append(token)
+        return token

@@ -16,6 +16,7 @@ from tests.scheduler.fake_worker import (
     VOCABULARY,
     FakeWorker,
     capacity,
+    count_forced,
     expected_cells,
     expected_output,
     logprob_at,
@@ -44,6 +45,7 @@ class Record:
     prompt_logprobs: list = field(default_factory=list)
     hidden_states: list = field(default_factory=list)
     cached_tokens: int | None = None
+    forced: int = 0
     ended: pb.Ended | None = None
     cancelled: bool = False
 
@@ -61,6 +63,8 @@ class Record:
             return
         assert self.tokens == expected
         self.check_readouts()
+        if self.order.guide.grammar and expected:
+            assert self.forced == count_forced(unpack(self.order.output).tolist() + expected)
         stopped = expected and expected[-1] in self.order.stop_token_ids
         assert self.ended.reason == (pb.END_REASON_STOP_TOKEN if stopped else pb.END_REASON_LENGTH)
 
@@ -80,7 +84,9 @@ def hear(records, progress):
         record = records[started.id]
         assert record.cached_tokens is None
         assert started.cached_tokens <= len(record.order.prompt) // 4
-        record.cached_tokens = started.cached_tokens
+        record.cached_tokens, record.forced = started.cached_tokens, started.forced_tokens
+    for index in progress.forced:
+        records[progress.sequence_ids[index]].forced += 1
     for readout in progress.readouts:
         record = records[readout.id]
         assert record.live
@@ -112,6 +118,7 @@ class Rig:
         self.records = []
         self.plans = []
         self.in_flight = deque()
+        self.preparing = []
         self.now = 0.0
 
     def submit(self, order, link=0):
@@ -138,6 +145,12 @@ class Rig:
             assert not busy & {admission.slot for admission in plan.admissions}, "slot in use"
             self.plans.append(plan)
             self.in_flight.append(plan)
+        # As on the link, these pass the plans that the worker has yet to run.
+        while self.core.preparations.frames:
+            frame = self.core.preparations.frames.pop(0)
+            self.preparing += map(self.worker.prepare, frame.preparations)
+            for guide_id in frame.forgotten:
+                self.worker.guides.pop(guide_id, None)
         self.listen()
         self.core.check_for_leaks()
 
@@ -160,12 +173,16 @@ class Rig:
         """Run until idle, then check every sequence and the pool."""
         self.turn()
         for _ in range(20_000):
+            while self.preparing:
+                self.core.take_prepared(self.preparing.pop())
+                self.turn()
             if not self.in_flight:
                 break
             self.step()
         assert not any(record.live for record in self.records), "a sequence is stuck"
         for record in self.records:
             record.check()
+        assert not self.worker.guides
         self.records = []
         stats = self.core.stats()
         assert (stats.running, stats.waiting, stats.held_pages) == (0, 0, 0)
@@ -191,6 +208,7 @@ def random_rig(rng):
         radix_eviction_policy=rng.choice(["lru", "lfu"]),
         disable_radix_cache=policy not in CACHE_AWARE_POLICIES and rng.random() < 0.2,
         disable_overlap_schedule=rng.random() < 0.2,
+        disable_jump_forward=rng.random() < 0.1,
         max_queued_requests=rng.choice([4, 8192, 8192]),
     )
 
@@ -221,6 +239,8 @@ def random_order(rng, id, histories, pool_tokens):
     elif rng.random() < 0.15:
         made.prompt_embeddings = pack(token + rng.choice([100, 100, 200]) for token in prompt[:1])
         made.prompt_embeddings += made.prompt[4:]
+    if rng.random() < 0.3:
+        made.guide.grammar = rng.choice(["runs"] * 19 + ["broken"])
     output = expected_output(made)
     histories += [prompt, prompt + output]
     if output and rng.random() < 0.15:
@@ -250,6 +270,8 @@ def simulate(seed, events=200):
         elif rng.random() < 0.03:
             rig.listen()
             assert bool(rig.flush().error) == any(record.live for record in rig.records)
+        elif rig.preparing and rng.random() < 0.3:
+            rig.core.take_prepared(rig.preparing.pop(rng.randrange(len(rig.preparing))))
         elif rig.in_flight:
             rig.worker.busy_seconds = rng.choice([0.001, 0.01])
             rig.acknowledge()

@@ -17,7 +17,7 @@ def test_every_sequence_gets_its_solo_output_and_nothing_leaks(first_seed):
     for seed in range(first_seed, first_seed + SEEDS):
         print("seed", seed)
         runs.append(simulate(seed))
-    for total in ("preemptions", "cancellations", "cached_tokens"):
+    for total in ("preemptions", "cancellations", "cached_tokens", "forced_tokens"):
         assert sum(getattr(stats, total) for stats in runs) > SEEDS / 2
 
 

@@ -1,5 +1,7 @@
 """The real scheduler and a real engine in one process, and what transformers says they owe."""
 
+from collections import deque
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -34,6 +36,7 @@ class Answer:
     hidden_states: bytes = b""
     pooled: bytes = b""
     cached_tokens: int | None = None
+    forced: int = 0
     ended: pb.Ended | None = None
 
     def continued(self, kept):
@@ -60,25 +63,40 @@ class Replica:
         self.core = Scheduler(settings, self.engine.info, self.engine.capacity)
         self._ids = count()
 
-    def run(self, *orders):
+    def run(self, *orders, may_fail=False):
         client, answers, now = Client(), {}, 0
         for one in orders:
             one.id = next(self._ids)
             answers[one.id] = Answer(one)
             self.core.submit(client, one, now)
-        results = []
-        while client.sequences or self.engine.in_flight or results:
+        results, plans = [], deque()
+        while client.sequences or self.engine.in_flight or results or plans:
             now += 1
+            self._prepare_guides()
             while plan := self.core.plan(now):
-                with _never_waiting(self.engine):
-                    self.engine.launch(plan)
+                plans.append(plan)
+            with _never_waiting(self.engine):
+                self.engine.finish()
+                while plans and not self.engine.unfinished:
+                    self.engine.launch(plans.popleft())
             results += self.engine.collect()
             if results:
                 results[0].busy_seconds = 0
                 self.core.apply(results.pop(0))
         self.core.check_for_leaks()
         _hear(answers, client.take_progress(), self.engine.info.hidden_size)
+        self._prepare_guides()
+        assert may_fail or not any(answer.ended.message for answer in answers.values())
         return list(answers.values())
+
+    def _prepare_guides(self):
+        frames, guides = self.core.preparations.frames, self.engine.guides
+        while frames:
+            frame = frames.pop(0)
+            for guide_id in frame.forgotten:
+                guides.forget(guide_id)
+            for outcome in map(guides.prepare, frame.preparations):
+                self.core.take_prepared(outcome.result() if type(outcome) is Future else outcome)
 
 
 @contextmanager
@@ -95,6 +113,9 @@ def _never_waiting(engine):
 def _hear(answers, progress, hidden_size):
     for started in progress.started:
         answers[started.id].cached_tokens = started.cached_tokens
+        answers[started.id].forced = started.forced_tokens
+    for index in progress.forced:
+        answers[progress.sequence_ids[index]].forced += 1
     for readout in progress.readouts:
         answer = answers[readout.id]
         if readout.prompt_logprobs:
@@ -111,13 +132,15 @@ def _hear(answers, progress, hidden_size):
         if answers[id].order.sampling.HasField("top_logprobs"):
             answers[id].logprobs.append(next(logprobs))
     for ended in progress.ended:
-        assert not ended.message
         answers[ended.id].ended = ended
 
 
 @torch.inference_mode()
-def check(model, answer, tolerance=1e-3, draws=True):
-    """Compare all of `answer` with one pass of `model` over its tokens."""
+def check(model, answer, tolerance=1e-3, draws=True, mask=None):
+    """Compare all of `answer` with one pass of `model` over its tokens.
+
+    `mask` takes the output so far, and gives what to add to the logits.
+    """
     order, sampling = answer.order, answer.order.sampling
     prompt, earlier = unpack(order.prompt).tolist(), unpack(order.output).tolist()
     ids = prompt + earlier + answer.tokens
@@ -146,7 +169,10 @@ def check(model, answer, tolerance=1e-3, draws=True):
     ours = floats(answer.hidden_states).view(wanted.shape)
     torch.testing.assert_close(ours, wanted, atol=tolerance, rtol=0)
     for position in drawn if draws else ():
-        scores = _scores(order, logits[position - 1], prompt, ids[len(prompt) : position])
+        output = ids[len(prompt) : position]
+        scores = _scores(
+            order, logits[position - 1] + (mask(output) if mask else 0), prompt, output
+        )
         assert scores[ids[position]] >= scores.max() - tolerance, f"wrong draw at {position}"
 
 
