@@ -16,6 +16,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from radixmesh import __version__
@@ -57,7 +58,8 @@ class Exporter:
         if parent := _parent(span, parent_sampled):
             context = trace.set_span_in_context(trace.NonRecordingSpan(parent))
         trace_id = int.from_bytes(span.parent[:16])
-        return bool(self._sampler.should_sample(context, trace_id, span.name).decision.is_sampled())
+        result = self._sampler.should_sample(context, trace_id, span.name)
+        return result.decision is Decision.RECORD_AND_SAMPLE
 
     def flush(self) -> None:
         """Give the last spans a moment to leave, unless the collector is known to be gone."""
