@@ -117,8 +117,8 @@ def test_a_chat_is_one_trace_of_five_services(mesh, collector):
         own = {span.name: span for span in spans if span.parent == sequence.id}
         cached = own["run"].attributes["radixmesh.cached_tokens"]
         assert own["prefill"].attributes["radixmesh.fed_tokens"] == prompt - cached
-        assert own["decode"].attributes["radixmesh.steps"] == 8
-        assert own["queue"].ended <= own["prefill"].began < own["decode"].ended < sequence.ended
+        assert 8 <= own["decode"].attributes["radixmesh.steps"] <= 8 + 3  # with those in flight
+        assert own["queue"].ended <= own["prefill"].began < own["decode"].began < sequence.ended
     [line] = lines(mesh, request_id=answer["id"])
     assert (line["trace_id"], line["outcome"], line["output_tokens"]) == (trace, "ok", 18)
 
@@ -176,7 +176,7 @@ def test_what_its_caller_does_not_sample_leaves_nothing(mesh, collector):
 def test_a_preemption_shows(mesh, collector):
     trace, metadata = new_trace()
     with Client(mesh.grpc_address, metadata=metadata) as client:
-        client.generate_batch(["one", "two"], **LONG)
+        client.generate_batch([[5], [6]], **LONG)
     spans = spans_with(collector, trace, text_completion=2)
     count = sum(span.attributes.get("radixmesh.preemptions", 0) for span in spans)
     assert count
@@ -189,9 +189,9 @@ def test_a_preemption_shows(mesh, collector):
 def test_a_recovery_shows(mesh, collector):
     trace, metadata = new_trace()
     with Client(mesh.grpc_address, metadata=metadata) as client:
-        stream = client.stream(PRIVATE, **LONG)
-        next(stream)
-        os.kill(mesh.pids()["scheduler"], signal.SIGKILL)
+        scheduler = mesh.pids()["scheduler"]
+        next(stream := client.stream(PRIVATE, max_tokens=500, ignore_eos=True))
+        os.kill(scheduler, signal.SIGKILL)
         list(stream)
     spans = spans_with(collector, trace, text_completion=1, sequence=2, detokenize=2, prefill=2)
     [request] = named(spans, "text_completion tiny")
