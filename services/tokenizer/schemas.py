@@ -168,11 +168,10 @@ def _mend_object(node: Schema, root: Schema, may_close: bool) -> None:
         elif is_map and (keys := _keys(rule, values)):
             del node["propertyNames"]
             node |= keys | {"additionalProperties": False}
-    wants_more = "patternProperties" in node or "minProperties" in node
-    if may_close and listed and isinstance(listed, dict) and not wants_more:
+    if may_close and (listed or "patternProperties" in node) and "minProperties" not in node:
         # Else a model may go on to invent keys, which no one who lists some has in mind.
-        required = node.get("required", [])
-        if isinstance(required, list) and all(str(key) in listed for key in required):
+        required, keys = node.get("required", []), listed if isinstance(listed, dict) else {}
+        if isinstance(required, list) and all(str(key) in keys for key in required):
             node.setdefault("additionalProperties", False)
 
 
