@@ -88,6 +88,9 @@ class Completion:
     def __init__(self) -> None:
         self.usage: dict[str, Any] = {}
         self.finish_reason: str | None = None
+        self.reasoning_length = 0
+        """How much of the text so far is reasoning, with the empty line that follows it."""
+        self._thinks = False
         self._partial_line = b""
 
     def feed(self, data: bytes) -> list[str]:
@@ -114,8 +117,11 @@ class Completion:
             case [dict(choice), *_]:
                 self.finish_reason = choice.get("finish_reason") or self.finish_reason
                 delta = choice.get("delta") or {}
-                text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
-                return str(text or "")
+                text = str(choice.get("text") or delta.get("content") or "")
+                if (thought := str(delta.get("reasoning_content") or "")) or self._thinks:
+                    thought, self._thinks = thought + "\n\n" * bool(text), not text
+                    self.reasoning_length += len(thought)
+                return thought + text
         return ""
 
 

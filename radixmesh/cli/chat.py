@@ -86,6 +86,7 @@ async def _stream(url: str, key: str | None, body: dict[str, Any], pieces: list[
         server.call("/v1/chat/completions", json.dumps(body).encode()) as content,
     ):
         async for data in content.iter_any():
-            pieces.append("".join(completion.feed(data)))
-            print(_CONTROL_CHARACTERS.sub("", pieces[-1]), end="", flush=True)
+            before, text = completion.reasoning_length, "".join(completion.feed(data))
+            pieces.append(text[completion.reasoning_length - before :])
+            print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
     completion.close()

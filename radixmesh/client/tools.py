@@ -41,7 +41,9 @@ def to_call(call: Any) -> pb.ToolCall:
         return pb.ToolCall(id=call.id, name=call.name, arguments_json=call.arguments)
     fields = _function(call)
     arguments = _json(fields.get("arguments"))
-    return pb.ToolCall(id=fields.get("id"), name=fields.get("name"), arguments_json=arguments)
+    return pb.ToolCall(
+        id=fields.get("id", ""), name=fields.get("name", ""), arguments_json=arguments
+    )
 
 
 def _function(value: Any) -> dict[str, Any]:
@@ -52,5 +54,5 @@ def _function(value: Any) -> dict[str, Any]:
     return outer | dict(value.get("function", {}))
 
 
-def _json(value: object) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value)
+def _json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value or {})

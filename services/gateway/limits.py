@@ -30,6 +30,8 @@ JSON_DEPTH = 32
 TOOLS = 512
 SCHEMA_DEPTH = 128
 """Of a tool's parameters."""
+SCHEMA_CHARACTERS = 2 << 20
+"""Of all tools' parameters in a gRPC request, where they are text that has yet to be parsed."""
 EMBEDDING_MAGNITUDE = 10_000.0
 """Of an input embedding's values, which must not overflow 16-bit arithmetic."""
 

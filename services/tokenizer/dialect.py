@@ -41,7 +41,7 @@ def find_dialect(template: Template, settings: Settings) -> Dialect:
         except PromptError:
             return ""
 
-    wanted = "" if settings.tool_call_parser == "auto" else settings.tool_call_parser
+    wanted: str = "" if settings.tool_call_parser == "auto" else settings.tool_call_parser
     if settings.reasoning_parser == _HARMONY:
         wanted = wanted or _HARMONY
     if not render(_USER):  # then more tries would only take time

@@ -59,7 +59,8 @@ def load_template(settings: Settings, tokenizer: Any) -> Template | None:
         if not isinstance(source, str) or not source.strip():
             raise StartupError(f"{path} holds no template")
     if isinstance(source, dict):
-        source, for_tools = source.get("default"), source.get("tool_use")
+        for_tools = source.get("tool_use")
+        source = source.get("default")
         if source and for_tools:  # Jinja drops a template's last newline
             first, second = for_tools.removesuffix("\n"), source.removesuffix("\n")
             source = f"{{% if tools +%}}{first}{{%+ else +%}}{second}{{%+ endif %}}"

@@ -66,7 +66,7 @@ def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages
     natively = dialect.writes_calls
     one_by_one = form.between is None or (natively and not dialect.writes_parallel_calls)
     messages = [*_in_order(messages, one_by_one)]
-    adapted: Messages = []
+    turns: list[Messages] = []
     calls: dict[str, Json] = {}
     numbers, follows_result = count(), False
     for message in messages:
@@ -93,11 +93,11 @@ def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages
                 "content": fill(form.result, NAME=name, ID=call_id, TEXT=text),
             }
         if follows_result and message["role"] == "user":  # some templates insist on turns
-            adapted[-1]["content"] += f"\n{message['content']}"
+            turns[-1].append(message)
         else:
-            adapted.append(message)
+            turns.append([message])
         follows_result = is_result
-    return adapted
+    return [turn[0] | {"content": "\n".join(each["content"] for each in turn)} for turn in turns]
 
 
 def _in_order(messages: Messages, one_by_one: bool) -> Iterator[Json]:

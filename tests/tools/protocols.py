@@ -1,5 +1,6 @@
 """One chat with tools, over each protocol, as its usual client sends and gathers it."""
 
+import ssl
 from typing import NamedTuple
 
 import openai
@@ -20,7 +21,9 @@ class Said(NamedTuple):
 
 
 def openai_client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    """With no authorities, which would take longer to load than a test does."""
+    http = openai.DefaultHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, http_client=http)
 
 
 def ask(server, protocol, messages, *, template_args=None, max_tokens=None, **options):

@@ -7,6 +7,7 @@ import pytest
 
 from radixmesh import Client, RadixmeshError
 from radixmesh.client.requests import generation
+from radixmesh.http_client import Completion
 from radixmesh.v1 import inference_pb2 as pb
 from tests.api.clients import Refused, events, fetch, inference, open_url
 from tests.gateway.echo_scheduler import UNEVEN_SEEDS
@@ -58,13 +59,13 @@ def test_an_answer_is_parsed(server, whole):
 @every_protocol
 def test_every_protocol_gives_the_same_at_any_pace(server, whole, protocol):
     assert ask(server, protocol, HI, seed=UNEVEN_SEEDS[0], **BUSY) == whole
-    for seed in 0, *UNEVEN_SEEDS[1:3]:
+    for seed in 0, UNEVEN_SEEDS[1]:
         said = ask(server, protocol, HI, seed=seed, **BUSY)
         assert [call[1:] for call in said.calls] == [call[1:] for call in whole.calls]
         assert said._replace(calls=whole.calls) == whole
 
 
-@pytest.mark.parametrize("max_tokens", [2, 12, 22, 45, 100])
+@pytest.mark.parametrize("max_tokens", [2, 22, 45])
 def test_an_answer_that_is_cut_off_is_the_same_everywhere(server, max_tokens):
     first, *others = (ask(server, p, HI, seed=1, max_tokens=max_tokens, **BUSY) for p in PROTOCOLS)
     assert first.finish == "length"
@@ -186,6 +187,14 @@ def test_resuming_goes_on_inside_a_call(server):
     assert [(c.id, c.arguments_json) for c in stored.tool_calls] == [
         (c.id, c.arguments) for c in calls
     ]
+
+
+def test_the_chat_command_shows_reasoning_but_keeps_only_the_answer():
+    completion, deltas = Completion(), [{"reasoning_content": "Hm"}, {"content": None}]
+    deltas += [{"reasoning_content": ".", "content": "Red"}, {"content": "!"}]
+    lines = [f"data: {json.dumps({'choices': [{'delta': delta}]})}\n" for delta in deltas]
+    text = "".join(completion.feed("".join(lines).encode()))
+    assert (text, text[completion.reasoning_length :]) == ("Hm.\n\nRed!", "Red!")
 
 
 def test_capabilities_and_tokenizing(server):

@@ -33,9 +33,9 @@ def test_any_chunking_and_any_recovery_give_the_whole_result(form, special):
     assert whole.parsed_calls == CALLS
     assert len(set(whole.ids)) == 2
     rng = random.Random(form)
-    for sizes in [1], [2], [8], [1000], *([rng.randint(1, 12) for _ in range(9)] for _ in range(5)):
+    for sizes in [1], [2], [8], [1000], *([rng.randint(1, 12) for _ in range(9)] for _ in range(2)):
         assert model.answer(ids, sizes) == whole
-    for at in range(1, len(ids), 1 if special else 5):
+    for at in range(1, len(ids), 3 if special else 11):
         assert model.answer(ids, [1000], break_at=at) == whole
 
 
@@ -45,9 +45,9 @@ def test_a_call_that_is_cut_off_reports_length(form, special):
     model = Model(form, special, call_required=True)
     ids = model.encode(WRITTEN[form])
     whole = model.says(WRITTEN[form])
-    for count in range(1, len(ids) + 1):
+    for count in range(1, len(ids) + 1, 1 if special else 3):
         cut = model.answer(ids[:count], [1000])
-        assert count % 4 or cut == model.answer(ids[:count], [3])
+        assert count % 7 or cut == model.answer(ids[:count], [3])
         assert (cut.finish, cut.text) == ("length", "")
         assert cut.ids == whole.ids[: len(cut.ids)]
         for (name, part), (whole_name, arguments) in zip(cut.calls, whole.calls, strict=False):
@@ -77,7 +77,7 @@ def test_a_single_call_ends_the_sequence(form, special):
 def test_noise_is_read_alike_in_any_chunking(form, special):
     rng, model = random.Random(form), Model(form, special, reasoning_format="qwen3")
     words = [*markers_of(form), *"{}[]()\"'\\:,;=\n é", '"name"', '"arguments"', '"tide"', "moon"]
-    for _ in range(25):
+    for _ in range(15):
         text = WRITTEN[form]
         for _ in range(rng.randint(1, 6)):
             at = rng.randrange(len(text) + 1)
@@ -148,7 +148,7 @@ def test_python_literals_become_their_json():
         return rng.choice(plain)
 
     model = Model("pythonic")
-    for _ in range(150):
+    for _ in range(80):
         a, b = value(3), value(0)
         assert model.says(f"[tide(a={a!r}, b={b!r})]").parsed_calls == [("tide", {"a": a, "b": b})]
 

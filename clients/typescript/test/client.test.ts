@@ -50,6 +50,25 @@ test("a session continues, forks and is deleted", async () => {
   await assert.rejects(client.getSession(id), { code: "session_not_found" });
 });
 
+test("a tool is called, and its result goes back", async () => {
+  const parameters = { properties: { hue: { enum: ["red", "blue"] } }, required: ["hue"] };
+  const tools = [{ type: "function", function: { name: "paint", parameters } }] as const;
+  const options = { tools, toolChoice: { name: "paint" }, temperature: 0 };
+  const stream = client.stream(CHAT, options);
+  let streamed = "";
+  for await (const chunk of stream)
+    streamed += chunk.toolCalls.map((part) => part.arguments).join("");
+  const { finishReason, message, toolCalls } = stream.result;
+  const { id, name, arguments: text } = toolCalls[0]!;
+  assert.deepEqual([finishReason, name, text], ["tool_calls", "paint", streamed]);
+  assert.match(text, /^\{"hue": "(red|blue)"\}$/);
+  const chat = [...CHAT, message, { role: "tool", tool_call_id: id, content: "Done" }];
+  const prompt = await client.detokenize(await client.tokenize(chat, { tools }));
+  assert.ok(prompt.includes(text) && prompt.includes("<tool_response>\nDone"));
+  const unknown = client.generate(CHAT, { tools, toolChoice: "any" as never });
+  await assert.rejects(unknown, /toolChoice/);
+});
+
 test("a stream adds up to the whole result", async () => {
   const whole = await client.generate(W, {
     maxTokens: 14,

@@ -99,15 +99,17 @@ def chat_messages(listed: list[dict[str, Any]]) -> list[Message]:
 
 def input_messages(listed: list[dict[str, Any]]) -> list[Message]:
     _check_sizes(listed, "input")
-    messages: list[Message] = []
+    turns: list[list[Message]] = []
     for index, fields in enumerate(listed):
-        message = _input_item(fields, f"input[{index}].")
-        if messages and _is_same_turn(last := messages[-1], message):
-            last.content += message.content
-            last.tool_calls = [*last.tool_calls, *message.tool_calls]
+        item = _input_item(fields, f"input[{index}].")
+        if turns and _is_same_turn(turns[-1][-1], item):
+            turns[-1].append(item)
         else:
-            messages.append(message)
-    return messages
+            turns.append([item])
+    for turn in turns:
+        turn[0].content = "".join([item.content for item in turn])
+        turn[0].tool_calls = [call for item in turn for call in item.tool_calls]
+    return [turn[0] for turn in turns]
 
 
 def _input_item(fields: dict[str, Any], prefix: str) -> Message:

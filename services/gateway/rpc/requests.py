@@ -246,6 +246,8 @@ def _chat(chat: pb.Chat) -> Chat:
 
 def _tools(chat: pb.Chat) -> Tools:
     check_tool_count(len(chat.tools), "chat.tools")
+    if sum(len(tool.parameters_json) for tool in chat.tools) > limits.SCHEMA_CHARACTERS:
+        raise invalid("chat.tools", f"may have {limits.SCHEMA_CHARACTERS} characters of parameters")
     functions = []
     for index, tool in enumerate(chat.tools):
         parameters = json_object(tool.parameters_json, f"chat.tools[{index}].parameters_json")
