@@ -141,13 +141,16 @@ def main() -> None:
         report = compare(meshes, options.workload, options.repeats)
         wanted = 2 * len(standard(options.workload).requests) * options.repeats  # with warm-ups
 
-        def prefills() -> int:
-            return sum(span.name == "prefill" for span in collector.spans())
+        def arrived() -> bool:
+            names = Counter(span.name for span in collector.spans())
+            return all(
+                names[name] >= wanted for name in ("sequence", "detokenize", "run", "prefill")
+            )
 
         with suppress(AssertionError):
-            wait_until(lambda: prefills() >= wanted, 5)
+            wait_until(arrived, 5)
         report["spans"] = dict(Counter(span.service for span in collector.spans()))
-        passed = report["cost"] <= MOST_COST and prefills() >= wanted
+        passed = report["cost"] <= MOST_COST and arrived()
         print({key: value for key, value in report.items() if key != "runs"}, flush=True)
         if options.json:  # A check that breaks must not lose these.
             options.json.write_text(json.dumps(report, indent=1))
