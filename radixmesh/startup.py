@@ -28,6 +28,17 @@ def phase(name: str) -> Iterator[None]:
     log.info("%s: %.2f s", name, time.monotonic() - began)
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules live for ever, so looking for garbage among them only slows a start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def freeze_heap() -> None:
     """Keep start-up's objects out of later garbage collections, which would stall a step."""
     gc.collect()

@@ -41,7 +41,7 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
         if not lifeline:
             settings = placement.with_addresses(service, settings)
         probes = Probes(service, settings, socket_folder)
-        with phase("imports"):
+        with phase("imports"), startup.importing():
             tracing.start(service, settings)
             module = importlib.import_module(f"radixmesh.services.{service}.main")
         uvloop.run(_until_signal(service, module.serve, settings, lifeline, probes))

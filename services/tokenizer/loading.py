@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from radixmesh.errors import StartupError
 from radixmesh.services.tokenizer.templates import JinjaTemplate, Template
 from radixmesh.services.tokenizer.turn_template import TurnTemplate
 from radixmesh.settings import Settings
+from radixmesh.startup import importing
 from radixmesh.vocabulary import find_tokenizer
 
 _GENERATED_TEMPLATE = (
@@ -23,10 +25,8 @@ _CONFIGS = "config.json", "tokenizer_config.json", "special_tokens_map.json", "a
 
 def load_tokenizer(settings: Settings) -> Any:
     found = find_tokenizer(settings)
-    # Tokenizing needs no torch. Hidden from transformers, it costs neither seconds nor memory.
     if "torch" not in sys.modules and "transformers" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        _import_transformers_lightly()
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if not isinstance(found, Path):
@@ -65,6 +65,17 @@ def load_template(settings: Settings, tokenizer: Any) -> Template | None:
             first, second = for_tools.removesuffix("\n"), source.removesuffix("\n")
             source = f"{{% if tools +%}}{first}{{%+ else +%}}{second}{{%+ endif %}}"
     return JinjaTemplate(source, tokenizer.special_tokens_map) if source else None
+
+
+def _import_transformers_lightly() -> None:
+    # Tokenizing needs no torch. Hidden from transformers, it costs neither seconds nor memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    # This package's __init__ would read every model's source a second time, only to list names.
+    # Its subpackages import without that.
+    with importing():
+        if spec := find_spec("transformers.models"):
+            sys.modules.setdefault(spec.name, module_from_spec(spec))
 
 
 def _mirror(folder: Path, plain: Path) -> None:
