@@ -11,7 +11,7 @@ from radixmesh.checkpoint import read_json
 from radixmesh.settings import Settings
 from radixmesh.vocabulary import find_tokenizer
 
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _MESSAGE_CHARACTERS = 400
 
 

@@ -23,6 +23,8 @@ _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would pick the same token."""
 _LEAST_REPETITION_PENALTY = 1e-5
 """Likewise."""
+_GUIDE_GROWTH = 16
+"""A grammar takes about so many times its size in a worker, even while its sequence waits."""
 _LOGPROB_BYTES = 128
 """What one takes in the gateway's memory."""
 
@@ -89,7 +91,7 @@ def set_prompt(
     if draft.hidden_states or draft.prompt_hidden_states:
         size += _set_hidden_states(sequence, count, draft, model)
     if sequence.HasField("guide"):
-        size += sequence.guide.ByteSize()
+        size += _GUIDE_GROWTH * sequence.guide.ByteSize()
     if size * (draft.n or 1) > limits.OPEN_BYTES:
         raise draft.invalid("n", f"copies of this prompt pass {limits.OPEN_BYTES} bytes")
     return size

@@ -91,7 +91,8 @@ class TokenizerPool:
         self._wanted_ids: set[bytes] = set()
         self._up: list[_Tokenizer] = []
         self._any_up = asyncio.Event()
-        self._calls = asyncio.Semaphore(_CALLS)
+        self._calls = asyncio.Semaphore(_CALLS), asyncio.Semaphore(_CALLS)
+        """The second is for calls that may wait for a grammar, so that they hold up no others."""
 
     @property
     def ready(self) -> bool:
@@ -110,17 +111,20 @@ class TokenizerPool:
         self._review()
 
     async def encode(self, request: pb.EncodeRequest, param: str) -> pb.EncodeResponse:
-        response: pb.EncodeResponse = await self._call("Encode", request, param)
+        is_slow = request.HasField("constraint") or request.conversation.HasField("tools")
+        response: pb.EncodeResponse = await self._call("Encode", request, param, is_slow)
         return response
 
     async def decode(self, request: pb.DecodeRequest) -> str:
         response: pb.DecodeResponse = await self._call("Decode", request, None)
         return response.text
 
-    async def _call(self, method: str, request: object, param: str | None) -> Any:
+    async def _call(
+        self, method: str, request: object, param: str | None, is_slow: bool = False
+    ) -> Any:
         """A call holds no state, so one whose tokenizer dies or freezes is made again."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.recovery_timeout), self._calls:
+            async with asyncio.timeout(self._settings.recovery_timeout), self._calls[is_slow]:
                 for _ in range(_ATTEMPTS):
                     while not self._up:
                         await self._any_up.wait()
@@ -130,12 +134,13 @@ class TokenizerPool:
                     except TimeoutError:
                         continue
                     except grpc.aio.AioRpcError as error:
-                        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                            message = error.details() or ""
+                        code, message = error.code(), error.details() or ""
+                        if code == grpc.StatusCode.INVALID_ARGUMENT:
                             raise ApiError(Reason.INVALID_VALUE, message, param) from None
-                        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                            message = error.details() or ""
+                        if code == grpc.StatusCode.FAILED_PRECONDITION:
                             raise ApiError(Reason.INVALID_VALUE, message, GRAMMAR) from None
+                        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and is_slow:
+                            raise ApiError(Reason.OVERLOADED, message) from None
                     await asyncio.sleep(links.RETRY_SECONDS)
         raise ApiError(Reason.UNAVAILABLE, "the tokenizer did not answer")
 

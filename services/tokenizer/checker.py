@@ -19,6 +19,8 @@ from radixmesh.settings import Settings
 
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 4 << 30
+WAIT_SECONDS = 10.0
+"""For a turn, behind other new grammars."""
 MAX_BYTES = 2 << 20
 """Of a grammar as it is sent to the worker."""
 
@@ -36,6 +38,7 @@ class Checker:
         self._turns = asyncio.Semaphore(_PROCESSES)
 
     async def check(self, grammar: str) -> None:
+        """Raises GrammarError, or TimeoutError if too many others wait."""
         if len(grammar) > MAX_BYTES:
             raise GrammarError(f"the grammar has over {MAX_BYTES} bytes")
         key = hashlib.sha256(grammar.encode()).digest()
@@ -46,14 +49,15 @@ class Checker:
         self._verdicts.move_to_end(key)
         try:
             fault = await asyncio.shield(self._verdicts[key])
-        except OSError:
+        except OSError:  # which says nothing of the grammar
             self._verdicts.pop(key, None)
             raise
         if fault:
             raise GrammarError(fault)
 
     async def _judge(self, grammar: str) -> str:
-        async with self._turns:
+        async with asyncio.timeout(WAIT_SECONDS) as patience, self._turns:
+            patience.reschedule(None)
             self._idle = [each for each in self._idle if each.returncode is None]
             question = json.dumps(grammar) + "\n"
             if self._idle:

@@ -101,7 +101,7 @@ class _Tags:
         lark = "\n".join([f"start: {start}", *self._rules])
         return [{"name": "body", "lark_grammar": lark}, *self._others]
 
-    def _lark(self, form: object) -> str:
+    def _lark(self, form: Any) -> str:
         match form:
             case {"type": "const_string", "value": str(text)}:
                 return self._grammars.literal(text)
@@ -129,7 +129,7 @@ class _Tags:
                 return f"({one} {more}){'?' * (not form.get('at_least_one'))}"
         raise GrammarError(f"a structural tag cannot have the format {json.dumps(form):.200}")
 
-    def _tag(self, tag: object, skipped: int) -> str:
+    def _tag(self, tag: Any, skipped: int) -> str:
         """Without the first `skipped` characters of its beginning."""
         literal = self._grammars.literal
         match tag:
@@ -142,7 +142,7 @@ class _Tags:
                 return self._tag(tag | {"content": schema}, skipped)
         raise GrammarError(f"a tag needs the texts begin and end, unlike {json.dumps(tag):.200}")
 
-    def _triggered(self, triggers: list[Any], tags: list[Any], options: dict[str, Any]) -> str:
+    def _triggered(self, triggers: list[Any], tags: list[Any], options: dict[Any, Any]) -> str:
         if not tags or not all(isinstance(each, str) and each for each in triggers):
             raise GrammarError("a structural tag needs tags, and triggers that are texts")
         if options.get("excludes"):

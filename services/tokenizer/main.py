@@ -72,6 +72,8 @@ class Tokenizer(TokenizerServicer):
         try:
             with tracing.serving("encode", context):
                 return await self._checked(request)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many new grammars wait")
         except GrammarError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:500])
         except PromptError as error:

@@ -52,7 +52,7 @@ class Generator:
         return partial(self._draw, turn.step, *self._forward(turn.step), turn)
 
     def _forward(self, step: Step) -> tuple[States, bool, Reads | None, Tap | None]:
-        has_extras = np.count_nonzero(self._has_extras.take(step.slots)) > 0
+        has_extras = bool(np.count_nonzero(self._has_extras.take(step.slots)))
         reads = self._reader.find(step) if has_extras else None
         tap = Tap(step) if step.embeddings or (reads and reads.needs_all_rows) else None
         return self.backend.forward(step, tap.wrap if tap else None), has_extras, reads, tap

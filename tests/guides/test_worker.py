@@ -122,6 +122,8 @@ def test_a_grammar_that_fails_later_fails_only_its_sequence(replica, grammar):
     ]
     assert not any(END in each.tokens for each in answers[:4])
     assert answers[4].tokens == alone.tokens
+    (again,) = replica.run(answers[1].order, may_fail=True)
+    assert (again.tokens, again.ended.message) == ([], answers[1].ended.message)
 
 
 @pytest.mark.parametrize(("size", "window"), [(1, 3), (2, 50), (3, 9)])

@@ -16,6 +16,12 @@ from radixmesh.mesh.v1.worker_pb2 import Preparation
 Processor = Callable[[Sequence[int], Sequence[int], Tensor], None]
 """Takes the prompt's ids and the output's so far, and changes a row of logits in place."""
 
+LONGEST_RUN = 32_768
+"""Of forced tokens. Finding a longer one can hold up a step for most of a second."""
+_TOO_LONG = f"the constraint cannot be followed: it can force over {LONGEST_RUN} tokens in a row"
+_costly: deque[int] = deque(maxlen=256)
+"""Hashes of the grammars that did so, lest each of their sequences does it again."""
+
 
 class Budget:
     """Follows the output's text, and ends the reasoning once that has had its tokens."""
@@ -62,6 +68,7 @@ class Guide:
         self.slot = -1
         self._prompt = array("i", preparation.prompt)
         self._output = array("i")
+        self._grammar_hash = hash(wanted.grammar)
         self._budget = None
         if vocabulary and wanted.HasField("thinking"):
             self._budget = Budget(preparation, vocabulary)
@@ -142,13 +149,18 @@ class Guide:
             self.fail(f"the constraint cannot be followed: {complaint(self.matcher)}")
 
     def _look_ahead(self) -> None:
+        if self._grammar_hash in _costly:
+            self.fail(_TOO_LONG)
         if self.over:
             return
         run = self._budget.closing() if self._budget else []
         # Inside a character, a grammar takes the end of the reasoning only a token later.
         if self.matcher and (not run or self.matcher.validate_tokens(run) < len(run)):
             run = self.matcher.compute_ff_tokens()
-        if run:
+        if len(run) > LONGEST_RUN:
+            _costly.append(self._grammar_hash)
+            self.fail(_TOO_LONG)
+        elif run:
             self.forced += run
             self._advance(run)
 
@@ -160,8 +172,9 @@ def repeating(recent: Ints, rule: NoRepeat) -> Ints:
         if not len(ends):
             break
         ends = ends[recent[ends - back] == recent[-back]]
-    tokens = recent[ends]
-    return tokens[~np.isin(tokens, rule.allowed_ids)] if rule.allowed_ids else tokens
+    if rule.allowed_ids:
+        ends = ends[~np.isin(recent[ends], rule.allowed_ids)]
+    return recent.take(ends)
 
 
 def _places(tokens: Sequence[int] | Ints) -> tuple[Ints, Ints]:

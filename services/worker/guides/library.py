@@ -81,7 +81,7 @@ class Library:
 
 
 def _bytes(grammar: str) -> int:
-    return (256 << 10) + 100 * len(grammar)
+    return (128 << 10) + 32 * len(grammar)
 
 
 def _installed() -> dict[str, Callable[[dict[str, Any]], Processor]]:
