@@ -110,7 +110,7 @@ def _mend_choices(node: Schema) -> None:
         case {"discriminator": {"propertyName": str(key)}} if "required" not in node:
             node["required"] = [key]  # Pydantic needs it, even where it has a default
     if isinstance(choices := node.get("anyOf"), list):
-        # Pydantic's Decimal is a number, or a text with lookahead.
+        # Some versions of Pydantic make Decimal a number, or a text with lookahead.
         node["anyOf"] = [each for each in choices if not _looks_around(each)] or choices
 
 

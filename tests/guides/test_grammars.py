@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 from radixmesh.matchers import compile_grammar, load_vocabulary
 from radixmesh.services.tokenizer.templates import GrammarError
@@ -121,3 +122,18 @@ def test_a_constraint_means_what_it_says(accepts, kind, good, bad):
 def test_a_malformed_constraint_is_refused_with_its_cause(grammar, kind, cause):
     with pytest.raises(GrammarError, match=cause):
         grammar(**kind)
+
+
+def test_forced_text_is_spelled_exactly_by_a_sentencepiece_vocabulary(tmp_path, grammar):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    ids = {piece: token_id for token_id, piece in enumerate(pieces)}
+    made = Tokenizer(models.BPE(ids, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    made.add_special_tokens(pieces[:3])
+    spaces = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
+    made.normalizer = normalizers.Sequence([normalizers.NFKC(), *spaces])
+    made.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    made.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = load_vocabulary(Settings(str(tmp_path)), 300, [2])
+    text = "a a<s>²e\u0301"
+    tokens = compile_grammar(vocabulary, grammar(regex=text)).compute_ff_tokens()
+    assert (tokens[:2], made.decode(tokens)) == ([ids["a"], ids["▁a"]], text)

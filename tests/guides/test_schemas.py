@@ -86,6 +86,8 @@ class Dog(pydantic.BaseModel):
     colour: Colour | None = None
 
 
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?![-.]*$)[-\d.]*$"}]}
+"""As some versions of Pydantic write it."""
 PYDANTIC = [
     Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
     Cat,
@@ -95,7 +97,7 @@ PYDANTIC = [
     dict[Annotated[str, pydantic.Field(pattern="^k[0-9]$")], int],
     dict[Annotated[str, pydantic.Field(max_length=3)], int],
     set[Colour],
-    decimal.Decimal,
+    Annotated[decimal.Decimal, pydantic.WithJsonSchema(DECIMAL)],
     datetime.date,
     uuid.UUID,
     pydantic.UUID4,
