@@ -30,9 +30,7 @@ def load_tokenizer(settings: Settings) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if not isinstance(found, Path):
-        return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-            tokenizer_object=found, chat_template=_GENERATED_TEMPLATE
-        )
+        return PreTrainedTokenizerFast(tokenizer_object=found, chat_template=_GENERATED_TEMPLATE)
     with tempfile.TemporaryDirectory() as plain:
         _mirror(found, Path(plain))
         try:

@@ -4,7 +4,7 @@ from tests.api.clients import PROTOCOLS
 from tests.gateway.front import Front
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def echo(smollm2):
     """The front services with SmolLM2's tokenizer. Output repeats the prompt, a token each 1 ms."""
     with Front(smollm2) as front:

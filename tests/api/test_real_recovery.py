@@ -19,18 +19,16 @@ from tests.api.clients import (
     stats,
 )
 from tests.gateway.front import health
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.mesh import Mesh, wait_until
 
 POOL_TOKENS = 1536
 
 
 @pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
-    model = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+def mesh(tiny):
     sizes = ["--max-total-tokens", POOL_TOKENS, "--max-running-requests", len(PROTOCOLS)]
     flags = ["--device", "cpu", "--dtype", "float32", *sizes]
-    with Mesh(model, *flags, env={"OMP_NUM_THREADS": "1"}) as mesh:
+    with Mesh(tiny, *flags) as mesh:
         yield mesh
 
 

@@ -2,15 +2,8 @@ import subprocess
 
 import pytest
 
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.mesh import RADIXMESH, ROOT, Mesh
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    from tests.support.checkpoints import tiny_checkpoint
-
-    folder = tmp_path_factory.mktemp("tiny model")
-    return tiny_checkpoint(folder, max_position_embeddings=8192)
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +20,7 @@ def radixmesh():
 
 
 @pytest.fixture(scope="module")
-def tiny_mesh(tiny):
-    # A model this small gains nothing from threads, and loses much when they share cores.
-    with Mesh(tiny, "--device", "cpu", env={"OMP_NUM_THREADS": "1"}) as mesh:
+def tiny_mesh(tmp_path_factory):
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("tiny model"), max_position_embeddings=8192)
+    with Mesh(folder, "--device", "cpu") as mesh:
         yield mesh

@@ -1,25 +1,10 @@
 import subprocess
-import urllib.error
-import urllib.request
-from contextlib import suppress
 
-from tests.support.mesh import RADIXMESH, ROOT, free_ports, wait_until
-
-
-def is_healthy(url):
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
-        return True
+from tests.support.mesh import RADIXMESH, ROOT, code_of, free_ports, wait_until
 
 
 def probe(port, path):
-    """The status, or None if nothing listens."""
-    with suppress(OSError):
-        try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as response:
-                return response.status
-        except urllib.error.HTTPError as error:
-            with error:
-                return error.code
+    return code_of(f"http://127.0.0.1:{port}{path}")
 
 
 def test_five_services_started_by_hand_make_a_mesh(radixmesh, tiny):
@@ -44,7 +29,7 @@ def test_five_services_started_by_hand_make_a_mesh(radixmesh, tiny):
         assert wait_until(lambda: probe(probes[4], "/live")) == 200
         assert [probe(probes[4], path) for path in ("/ready", "/metrics", "/")] == [503, 200, 404]
         url = f"http://127.0.0.1:{port}"
-        wait_until(lambda: is_healthy(url), 120)
+        wait_until(lambda: probe(port, "/health") == 200, 120)
         result = radixmesh("chat", "--url", url, "--max-tokens", 4, "--temperature", 0, input="Hi")
         assert (result.returncode, result.stderr) == (0, "")
         assert result.stdout.strip()

@@ -1,7 +1,5 @@
 import asyncio
 import inspect
-import os
-import shutil
 from contextlib import ExitStack, closing
 
 import pytest
@@ -9,8 +7,6 @@ import pytest
 from radixmesh import AsyncClient, Client
 from radixmesh.client import AsyncStream
 from tests.api.clients import stats
-from tests.support.mesh import ROOT
-from tests.support.programs import need, output_of
 
 
 class Blocking:
@@ -62,30 +58,3 @@ def client(connect, smollm2_mesh):
 def running():
     """How many requests run or wait in a server."""
     return lambda server: sum(map(stats(server).get, ["running", "waiting"]))
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    from tests.support.checkpoints import tiny_checkpoint
-
-    return tiny_checkpoint(tmp_path_factory.mktemp("tiny model"))
-
-
-@pytest.fixture(scope="session")
-def checkout(tmp_path_factory):
-    """A copy of the files that git does not ignore, to build in."""
-    folder = tmp_path_factory.mktemp("checkout")
-    listed = output_of(need("git"), "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT)
-    for name in listed.split("\0")[:-1]:
-        if os.path.lexists(ROOT / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def typescript(checkout):
-    """The TypeScript SDK's folder, generated and compiled."""
-    folder = checkout / "clients/typescript"
-    output_of(need("npm"), "ci", "--prefer-offline", "--no-audit", cwd=folder)
-    return folder

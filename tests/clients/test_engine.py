@@ -24,10 +24,7 @@ ENDLESS = {"max_new_tokens": 2000, "ignore_eos": True, "n": 4}
 @pytest.fixture(scope="module")
 def engine(tiny):
     flags = {"max_running_requests": 4, "max_queued_requests": 8, "disable_radix_cache": False}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        engine = Engine(model_path=tiny, device="cpu", dtype="float32", revision=None, **flags)
-    with engine:
+    with Engine(model_path=tiny, device="cpu", dtype="float32", revision=None, **flags) as engine:
         yield engine
 
 

@@ -29,7 +29,7 @@ engine = Engine(sys.argv[1], device="cpu")
 def script(tiny, folder, text):
     """It has no guard for __main__, and runs in a folder of its own."""
     (folder / "job.py").write_text(START + textwrap.dedent(text))
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, "-u", "job.py", tiny]
     with subprocess.Popen(
@@ -113,8 +113,7 @@ def test_it_ends_when_its_caller_is_killed_while_it_starts(tiny, tmp_path):
         wait_until(lambda: are_gone(mesh), 10)
 
 
-def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tiny, running, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tiny, running):
     others = mesh_of(psutil.Process())
     engine = Engine(tiny, device="cpu")
     mesh = [each for each in mesh_of(psutil.Process()) if each not in others]

@@ -16,7 +16,7 @@ PARIS = "The capital of France is Paris."
 
 
 def python(example, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return output_of(sys.executable, EXAMPLES / example, *arguments, env=environment).splitlines()
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from tests.api.clients import Refused, call, stats
 from tests.faults.inject.sitecustomize import POISON
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.mesh import Mesh, wait_until
 
 PROTOCOLS = "grpc", "completions stream", "generate"
@@ -22,11 +21,10 @@ def faults(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def mesh(tmp_path_factory, faults):
-    model = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+def mesh(tiny, faults):
     inject = Path(__file__).parent / "inject"
-    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(inject), "FAULTS_FOLDER": str(faults)}
-    with Mesh(model, "--device", "cpu", "--dtype", "float32", env=env) as mesh:
+    env = {"PYTHONPATH": str(inject), "FAULTS_FOLDER": str(faults)}
+    with Mesh(tiny, "--device", "cpu", "--dtype", "float32", env=env) as mesh:
         yield mesh
 
 

@@ -5,25 +5,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import urllib.error
-import urllib.request
 from pathlib import Path
 
-from tests.support.mesh import RADIXMESH, ROOT, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, code_of, free_ports, wait_until
 
 SERVICES = "gateway", "tokenizer", "detokenizer", "scheduler"
 
 
 def health(url):
-    """The status of /health, or None if nothing listens."""
-    try:
-        with urllib.request.urlopen(f"{url}/health", timeout=5) as response:
-            return response.status
-    except urllib.error.HTTPError as error:
-        error.close()
-        return error.code
-    except OSError:
-        return None
+    return code_of(f"{url}/health")
 
 
 class Front:

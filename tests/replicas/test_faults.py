@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager
 
@@ -16,14 +15,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from radixmesh.client import Client
 from radixmesh.settings import REPLICA_SERVICES, SERVICES
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.mesh import RADIXMESH, ROOT, Mesh, free_ports, status_of, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, status_of, wait_until
 from tests.support.redis_server import RedisServer
 from tests.support.traffic import Traffic
 
 BEHIND_GATEWAY = [service for service in SERVICES if service != "gateway"]
 WORKER_FLAGS = ["--device=cpu", "--dtype=float32", "--max-total-tokens=16384"]
-ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 # Every process imports this. The signals make its loop spin, while gRPC's own threads live on.
 SITECUSTOMIZE = """
 import signal, time
@@ -45,23 +42,18 @@ def redis():
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="module")
 def shared(redis):
     return ["--redis-url", redis.url, "--freeze-timeout", "1"]
 
 
 @pytest.fixture(scope="module")
-def mesh(model, shared, tmp_path_factory):
+def mesh(tiny, shared, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(
         SITECUSTOMIZE
     )
-    environment = ENVIRONMENT | {"PYTHONPATH": str(folder)}
+    environment = {"PYTHONPATH": str(folder)}
     spares = ["--dp-size", 2, "--tokenizer-worker-num", 2]
-    with Mesh(model, *WORKER_FLAGS, *spares, *shared, env=environment) as mesh:
+    with Mesh(tiny, *WORKER_FLAGS, *spares, *shared, env=environment) as mesh:
         yield mesh
         assert "Traceback" not in mesh.log(), mesh.log()
 
@@ -98,15 +90,6 @@ def busy_replica(mesh):
     return wait_until(lambda: [n for n, (_, load) in replicas(mesh.url).items() if load > 1])[0]
 
 
-def code_of(url):
-    try:
-        with urllib.request.urlopen(url, timeout=5) as response:
-            return response.status
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code
-
-
 def command(*arguments):
     return subprocess.run([*RADIXMESH, *arguments], cwd=ROOT, capture_output=True, text=True)
 
@@ -116,7 +99,6 @@ def alone(*arguments):
     with subprocess.Popen(
         [*RADIXMESH, "run", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | ENVIRONMENT,
         stderr=subprocess.PIPE,
         text=True,
     ) as process:
@@ -222,12 +204,12 @@ def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic)
 
 
 def test_services_started_alone_join_under_load_and_leave(
-    mesh, model, shared, redis, traffic, tmp_path
+    mesh, tiny, shared, redis, traffic, tmp_path
 ):
     (tmp_path / "config.json").write_text('{"vocab_size": 300}')
     port, grpc_port = free_ports(2)
     second = f"http://127.0.0.1:{port}"
-    flags = {"worker": [model, *WORKER_FLAGS], "scheduler": [], "detokenizer": [model]}
+    flags = {"worker": [tiny, *WORKER_FLAGS], "scheduler": [], "detokenizer": [tiny]}
     with ExitStack() as stack:
 
         def start(service, *more):

@@ -23,7 +23,7 @@ from radixmesh.link_secret import HEADER
 from radixmesh.mesh.v1 import detokenizer_pb2, scheduler_pb2, tokenizer_pb2, worker_pb2
 from radixmesh.services.gateway.access import TABLE, Access
 from radixmesh.settings import Settings
-from tests.clients.conftest import checkout, connect, tiny, typescript  # noqa: F401
+from tests.clients.conftest import connect  # noqa: F401
 from tests.security.certificates import Authority
 from tests.support.mesh import RADIXMESH, ROOT, Mesh, free_ports, wait_until
 from tests.support.programs import need
@@ -44,7 +44,7 @@ KEYS = None, ADMIN[:-1], TENANT, USER, ADMIN
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny, tmp_path_factory):  # noqa: F811
+def mesh(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     authority = Authority(folder / "ca.pem")
     authority.issue(folder / "cert", folder / "key", PASSWORD)
@@ -172,7 +172,7 @@ def test_the_python_sdk_speaks_tls(mesh, connect, monkeypatch, tmp_path):  # noq
     assert connect(mesh.grpc_address, tls=True).create_session().id
 
 
-def test_the_typescript_sdk_speaks_tls(mesh, typescript, tmp_path):  # noqa: F811
+def test_the_typescript_sdk_speaks_tls(mesh, typescript, tmp_path):
     script = """
         import { Client } from "radixmesh";
         const [address, caCerts] = process.argv.slice(1);

@@ -12,7 +12,6 @@ import pytest
 
 from radixmesh import Client, link_secret, links
 from radixmesh.settings import SERVICES, Settings
-from tests.clients.conftest import tiny  # noqa: F401
 from tests.gateway.front import health
 from tests.support.mesh import RADIXMESH, ROOT, free_ports, status_of, wait_until
 from tests.support.redis_server import RedisServer
@@ -44,7 +43,7 @@ async def knock(address, credentials):
         return (await channel.unary_unary("/no.Such/Call")(b"", timeout=20).code()).name
 
 
-def test_a_mesh_works_over_tls_and_no_port_talks_to_a_stranger(run, tiny):  # noqa: F811
+def test_a_mesh_works_over_tls_and_no_port_talks_to_a_stranger(run, tiny):
     port, grpc_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
     own = {"gateway": ["--port", port, "--grpc-port", grpc_port], "scheduler": []}

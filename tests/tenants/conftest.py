@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from tests.clients.conftest import checkout, connect, typescript  # noqa: F401
+from tests.clients.conftest import connect  # noqa: F401
 from tests.gateway.front import health
 from tests.support.mesh import RADIXMESH, ROOT, Mesh, free_ports, wait_until
 
@@ -43,7 +43,7 @@ class Gateway:
             self.process.wait()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tiny_mesh(tmp_path_factory):
     """In float32. Its template prints the time, so that no two renderings are alike."""
     from tests.support.checkpoints import tiny_checkpoint

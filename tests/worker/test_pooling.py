@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1 import common_pb2 as pb
@@ -51,6 +50,8 @@ def write_modules(folder, pooling, *more):
 
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_minilm_equals_sentence_transformers(tmp_path, saved_again):
+    from sentence_transformers import SentenceTransformer  # Too slow for every collection.
+
     reference = SentenceTransformer(EMBEDDER, device="cpu")
     if saved_again:
         reference.save(str(tmp_path), create_model_card=False)
@@ -63,6 +64,8 @@ def test_minilm_equals_sentence_transformers(tmp_path, saved_again):
 
 
 def test_the_reranker_equals_sentence_transformers():
+    from sentence_transformers import CrossEncoder
+
     replica, reference = start(RERANKER, dtype="auto"), CrossEncoder(RERANKER, device="cpu")
     pairs = [("How many people live in Berlin?", text) for text in TEXTS[1:]]
     encoded = [reference.tokenizer(*pair) for pair in pairs]
