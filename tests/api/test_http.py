@@ -133,7 +133,8 @@ def nested(depth):
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
         ("/v1/responses", {"input": "a", "conversation": "b"}, "previous_response_id"),
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, r"input\[0\].type"),
-        ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_object"}}}, "format"),
+        ("/v1/responses", {"input": "a", "text": {"format": {"type": "xml"}}}, "format"),
+        ("/v1/responses", {"input": "a", "custom_params": {"thinking_budget": 1}}, "reason"),
     ],
 )
 def test_a_bad_body_is_named(echo, path, body, cause):

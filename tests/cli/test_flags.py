@@ -45,6 +45,7 @@ def test_each_service_gets_exactly_its_settings(service):
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_service_reads_the_flags_that_it_is_given_and_no_others(service):
     source = "".join(path.read_text() for path in (ROOT / "services" / service).rglob("*.py"))
+    source += (ROOT / "radixmesh/vocabulary.py").read_text() * ("load_vocabulary(" in source)
     for shared in set(re.findall(r"^from radixmesh\.(\w+) import", source, re.MULTILINE)):
         source += "".join(path.read_text() for path in ROOT.glob(f"radixmesh/{shared}.py"))
     read = set(re.findall(r"settings\.(\w+)", source)) & {field.name for field in fields(Settings)}

@@ -31,7 +31,7 @@ def folder(tmp_path_factory, model, tokenizer):
     tokenizer.save(str(path / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": "{% for each in messages %}{{ each.content }}{% endfor %}:",
+        "chat_template": "{{ messages[-1].content }}<think>{{ '' if think else '</think>' }}",
     }
     (path / "tokenizer_config.json").write_text(json.dumps(config))
     return path

@@ -17,6 +17,7 @@ import pytest
 from radixmesh import Client
 from radixmesh.client import InvalidRequestError
 from tests.gateway.front import health
+from tests.guides.conftest import THINK, THOUGHT
 from tests.support.mesh import ROOT, Mesh, wait_until
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -34,7 +35,9 @@ SCHEMA = Answer.model_json_schema()
 def mesh(folder):
     path = os.pathsep.join(map(str, [ROOT, Path(__file__).parent / "installed"]))
     env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
-    with Mesh(folder, "--device", "cpu", "--dtype", "float32", env=env) as mesh:
+    with Mesh(
+        folder, "--device", "cpu", "--dtype", "float32", "--reasoning-parser", "qwen3", env=env
+    ) as mesh:
         yield mesh
 
 
@@ -76,12 +79,17 @@ def test_a_schema_on_every_protocol(mesh, client):
         assert response.usage.output_tokens_details.forced_tokens == forced
         extra = {"json_schema": json.dumps(SCHEMA)}
         events = api.completions.create(
-            model="", prompt="Hi:", max_tokens=99, seed=1, stream=True, extra_body=extra
+            model="",
+            prompt="Hi<think></think>",
+            max_tokens=99,
+            seed=1,
+            stream=True,
+            extra_body=extra,
         )
         assert "".join(event.choices[0].text for event in events) == result.text
 
     params = {"json_schema": SCHEMA, "sampling_seed": 1}
-    _, answer = post(mesh, "/generate", input_ids=list(b"Hi:"), sampling_params=params)
+    _, answer = post(mesh, "/generate", input_ids=[*b"Hi", THINK, THOUGHT], sampling_params=params)
     assert (answer["text"], answer["meta_info"]["forced_tokens"]) == (result.text, forced)
 
 
@@ -120,7 +128,6 @@ def test_limits_and_stops_cut_a_forced_run(client):
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "send one"),
         ({"ebnf": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000}, "deep|nest"),
         ({"choices": []}, "at least one"),
-        ({"custom_params": {"thinking_budget": 5}}, "--reasoning-parser"),
         ({"custom_params": {"ngram_size": 999, "window_size": 1}}, "size of 1 to 256"),
         ({"custom_params": {"seconds": 1}}, "custom_params.seconds"),
         ({"custom_logit_processor": '{"callable": "8004"}'}, r"installed \(brake\)"),
@@ -167,6 +174,18 @@ def test_processors_by_name_and_built_in(mesh, client):
     assert client.generate([1], max_tokens=5, no_repeat_ngram=rule, **liked).text == "abcab"
     rule = {"ngram_size": 1, "window_size": 2, "whitelist_token_ids": [98]}
     assert generate(mesh, max_new_tokens=5, custom_params=rule, **liked)[1]["text"] == "abbab"
+
+
+def test_a_budget_ends_the_reasoning_and_the_constraint_follows(mesh):
+    params = {"custom_params": {"thinking_budget": 3}, "logit_bias": {ord("a"): 100}}
+    chat = {"messages": CHAT, "chat_template_kwargs": {"think": True}, "max_tokens": 20}
+    _, answer = post(mesh, "/v1/chat/completions", regex="a{2}b", **chat, **params)
+    message = answer["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("aaa", "aab")
+    for prompt, ends in ("<think></think><think>", True), ("<think></think>", False):
+        sampling = params | {"max_new_tokens": 6}
+        _, answer = post(mesh, "/generate", text=prompt, sampling_params=sampling)
+        assert (THOUGHT in answer["output_ids"]) == ends
 
 
 @pytest.mark.parametrize("service", ["detokenizer", "scheduler", "worker", "tokenizer", "gateway"])

@@ -141,6 +141,20 @@ test("tokens, chats and the model", async () => {
   });
 });
 
+test("constraints", async () => {
+  const kinds: Options[] = [
+    { jsonSchema: { const: 12345 } },
+    { regex: "12345" },
+    { ebnf: 'root ::= "12345"' },
+    { lark: 'start: "12345"' },
+    { choices: ["12345"], noRepeatNgram: { size: 2, window: 9 } },
+    { structuralTag: { format: { type: "const_string", value: "12345" } } },
+  ];
+  for (const result of await Promise.all(kinds.map((kind) => client.generate(W, kind))))
+    assert.deepEqual([result.text, result.usage.forced], ["12345", 5]);
+  await assert.rejects(client.generate(W, { regex: "a", ebnf: "b" }), /second constraint/);
+});
+
 test("a refusal names its field, alone or in a batch, and harms no other", async () => {
   const refused: [Prompt, Options, string][] = [
     ["", {}, "input"],
