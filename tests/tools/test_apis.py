@@ -92,6 +92,13 @@ def test_the_template_decides_whether_the_answer_begins_as_reasoning(server, pro
     assert said("[/INST]", "What is <think>") == (" Red and", "", [], "length", 0)
 
 
+def test_a_message_that_is_continued_may_be_inside_its_reasoning(server):
+    for begun, wanted in ("<think>So", ("", " Red")), ("<think>So</think>It is", (" Red", "")):
+        messages = [*HI, {"role": "assistant", "content": begun}]
+        options = {"template_args": {"say": " Red"}, "continue_final_message": True}
+        assert ask(server, "chat", messages, **options)[:2] == wanted
+
+
 def test_sglangs_switches_for_reasoning(server):
     variables = {"say": f"{THOUGHT}\n\nRed"}
     for protocol in "chat", "grpc":

@@ -1,6 +1,7 @@
 """What the model is shown of tools, calls and results, for each kind of chat template."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from radixmesh.errors import StartupError
 from radixmesh.markup.formats import CALL_FORMATS
 from radixmesh.services.tokenizer import renderer
 from radixmesh.services.tokenizer.dialect import find_dialect
+from radixmesh.services.tokenizer.loading import load_template
 from radixmesh.services.tokenizer.templates import PromptError, prompt_text
 from radixmesh.services.tokenizer.tool_prompts import with_tools, write_calls
 from radixmesh.settings import Settings
@@ -137,3 +139,11 @@ def test_the_reasoning_parser():
     assert dialect_of(PLAIN, reasoning_parser="gpt-oss")[:2] == ("gpt-oss", "gpt-oss")
     with pytest.raises(StartupError, match="one format for both"):
         dialect_of(PLAIN, reasoning_parser="qwen3", tool_call_parser="gpt-oss")
+
+
+def test_a_checkpoints_template_for_tools_is_used_only_with_tools():
+    named = {"default": " plain\n\n", "tool_use": "{% macro m() %}\ntools{% endmacro %}{{ m() }}\n"}
+    tokenizer = SimpleNamespace(chat_template=named, special_tokens_map={})
+    template = Template(load_template(Settings(), tokenizer).source)
+    assert template.render([], {}, 99) == " plain\n"
+    assert template.render([], {"tools": FUNCTIONS}, 99) == "tools"

@@ -1,0 +1,118 @@
+"""Agents against SmolLM2, and a tiny model's call through the death of each service."""
+
+import json
+import os
+import signal
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from radixmesh import Client
+from tests.gateway.front import health
+from tests.support.mesh import ROOT, Mesh, wait_until
+from tests.tools.protocols import ask, from_result, openai_client
+
+City = Literal["Oslo", "Paris", "Cairo"]
+QUESTION = {"role": "user", "content": "How warm is it in Paris?"}
+GREEDY = {"model": "default", "temperature": 0}
+
+
+class Thermometer(pydantic.BaseModel):
+    city: City
+
+
+class Clock(pydantic.BaseModel):
+    city: City
+    seconds: bool
+
+
+TOOLS = [openai.pydantic_function_tool(each) for each in (Thermometer, Clock)]
+
+
+def test_a_loop_of_tool_turns_with_the_packages_helpers(smollm2_mesh):
+    messages, named = [QUESTION], {"type": "function", "function": {"name": "Clock"}}
+    request = GREEDY | {"messages": messages, "tools": TOOLS, "max_tokens": 80}
+    with openai_client(smollm2_mesh) as client:
+        for choice, kinds in [("required", Thermometer | Clock), (named, Clock)]:
+            with client.chat.completions.stream(**request, tool_choice=choice) as stream:
+                parts = [e for e in stream if e.type == "tool_calls.function.arguments.delta"]
+                answer = stream.get_final_completion().choices[0]
+            assert (answer.finish_reason, answer.message.content) == ("tool_calls", None)
+            assert len(parts) > 1
+            messages.append(answer.message)
+            for call in answer.message.tool_calls:
+                assert isinstance(call.function.parsed_arguments, kinds)
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": "17"})
+        last = client.chat.completions.parse(**request, response_format=Thermometer)
+    message = last.choices[0].message
+    assert message.parsed or message.tool_calls[0].function.parsed_arguments
+    assert last.usage.prompt_tokens_details.cached_tokens > 0.7 * last.usage.prompt_tokens
+
+
+def test_the_same_in_responses(smollm2_mesh):
+    request = GREEDY | {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    with openai_client(smollm2_mesh) as client:
+        with client.responses.stream(**request, input=[QUESTION]) as stream:
+            first = stream.get_final_response()
+        (call,) = first.output
+        assert isinstance(call.parsed_arguments, Thermometer)
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "17"}
+        stored = client.responses.parse(**request, input=[result], previous_response_id=first.id)
+        resent = client.responses.parse(**request, input=[QUESTION, call, result])
+    assert stored.usage.input_tokens == resent.usage.input_tokens > first.usage.input_tokens
+    assert stored.output[0].parsed_arguments == resent.output[0].parsed_arguments
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    model = tmp_path_factory.mktemp("tiny")
+    config = json.loads((ROOT / "benchmarks/shapes/tiny/config.json").read_text())
+    (model / "config.json").write_text(
+        json.dumps(config | {"vocab_size": 512, "eos_token_id": 511})
+    )
+    (template := model / "open.jinja").write_text("{{ messages[-1].content }}\n<think>\n")
+    flags = (
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--load-format",
+        "dummy",
+        "--chat-template",
+        template,
+    )
+    parsers = "--reasoning-parser", "deepseek-r1", "--tool-call-parser", "kimi_k2"
+    with Mesh(model, *flags, *parsers, env={"OMP_NUM_THREADS": "1"}) as mesh:
+        yield mesh
+
+
+def test_only_a_strict_schema_must_be_one_that_can_be_enforced(mesh):
+    schema = {"properties": {"a": {"$ref": "#/$defs/missing"}}, "required": ["a"]}
+    options = {"tool_choice": "required", "max_tokens": 1}
+    said = ask(mesh, "chat", [QUESTION], tools=[{"name": "f", "parameters": schema}], **options)
+    assert said.finish == "length"
+    with pytest.raises(openai.BadRequestError, match=r"tools: .*missing"):
+        ask(mesh, "chat", [QUESTION], tools=[{"name": "f", "parameters": schema, "strict": True}])
+
+
+def test_a_half_sent_call_survives_the_killing_of_each_service(mesh):
+    digits = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 150, "maxItems": 150}
+    tool = {
+        "name": "dial",
+        "parameters": {"properties": {"digits": digits}, "required": ["digits"]},
+    }
+    options = {"tools": [tool], "tool_choice": {"name": "dial"}, "thinking_budget": 5, "seed": 1}
+    with Client(mesh.grpc_address) as client:
+        wanted = from_result(client.generate([QUESTION], **options))
+        assert wanted.reasoning
+        assert len(json.loads(wanted.calls[0][2])["digits"]) == 150
+        for service in "tokenizer", "detokenizer", "scheduler", "worker", "gateway":
+            wait_until(lambda: health(mesh.url) == 200)
+            pid, stream = mesh.pids()[service], client.stream([QUESTION], **options)
+            next(chunk for chunk in stream if chunk.tool_calls)
+            os.kill(pid, signal.SIGKILL)
+            assert len(stream.result.tool_calls[0].arguments) < 300
+            list(stream)
+            assert from_result(stream.result) == wanted
