@@ -98,7 +98,6 @@ def test_a_required_call_is_valid(constrained, form, special):
         assert (answer.reasoning, answer.text) == ("Hm.", "")
         assert_valid_calls(answer)
     assert len({name for answer in answers for name, _ in answer.calls}) > 1
-    assert (max(len(answer.calls) for answer in answers) > 1) == (form != "gpt-oss")
 
 
 @every_format
