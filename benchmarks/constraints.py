@@ -102,8 +102,8 @@ def records_schema(words: list[str], tokens: int) -> dict[str, object]:
 def form_schema(words: list[str], tokens: int) -> dict[str, object]:
     """Keys that make forced runs of 8 to 16 tokens, and answers of as many."""
     rng, fields = random.Random(0), {}
-    for _ in range(max(tokens // 23, 1)):
-        key = "".join(f" {word}" for word in rng.sample(words, rng.randint(4, 12)))
+    for index in range(max(tokens // 23, 1)):
+        key = "".join(f" {word}" for word in rng.sample(words, 13 - index * 4 % 9))
         fields[key] = text(rng.randint(45, 90))
     return closed(fields)
 
