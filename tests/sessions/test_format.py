@@ -62,9 +62,10 @@ def test_a_store_of_format_1_opens_and_continues(front, tmp_path):
         assert (question.name, call.parts[0].reasoning) == ("ann", "Look it up.")
         assert call.tool_calls[0].arguments_json == '{"city": "Zürich"}'
         assert call.tool_calls[0].id == result.tool_call_id == "call_1"
-        later = client.generate(user("More"), session=chat.id, max_tokens=90, ignore_eos=True)
+        later = client.generate(user("More"), session=chat.id, max_tokens=160, ignore_eos=True)
+        assert '{"name": "weather", "arguments": {"city": "Zürich"}}' in later.text
         assert (
-            f"Rain\nassistant\n{REPLY}\nuser\nAnd?\nassistant\nIt is {REPLY}\nuser\nMore"
+            f"Rain\n</tool_response>\nassistant\n{REPLY}\nuser\nAnd?\nassistant\nIt is {REPLY}\nuser\nMore"
             in later.text
         )
 
