@@ -12,6 +12,9 @@ pytest_plugins = ["tests.support.pace"]
 
 # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise for SIGHUP under nohup. Unlike ignoring, a handler is not handed on.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # Models this small gain nothing from threads, and lose much when the threads share cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -60,7 +60,7 @@ def mesh(tiny, shared, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def idle_traffic(mesh):
-    return Traffic(mesh.grpc_address, streams=6, tokens=30)
+    return Traffic(mesh.grpc_address, streams=6, tokens=30, uncached=True)
 
 
 @pytest.fixture

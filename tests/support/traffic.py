@@ -1,5 +1,6 @@
 """Streams that run without a break through the Python SDK, each held to an undisturbed run's."""
 
+import secrets
 import threading
 import time
 from bisect import bisect_right
@@ -53,9 +54,12 @@ def difference(result, expected):
 class Traffic:
     """`with traffic:` keeps the streams going. Each request that went wrong is in `wrong`."""
 
-    def __init__(self, address, streams=8, tokens=60):
-        """The server must be undisturbed for now."""
-        self._address, self._streams = address, streams
+    def __init__(self, address, streams=8, tokens=60, uncached=False):
+        """The server must be undisturbed for now.
+
+        With `uncached`, every third request misses the cache. Others seldom go to a new replica.
+        """
+        self._address, self._streams, self._uncached = address, streams, uncached
         with Client(address) as client:
             self._requests = varied_requests(client, 8, tokens)
             self._expected = [client.generate(prompt, **each) for prompt, each in self._requests]
@@ -99,6 +103,8 @@ class Traffic:
                 if self._stopping:
                     return
                 prompt, options = self._requests[at := turn % len(self._requests)]
+                if self._uncached and turn % 3 == 0:
+                    options = options | {"cache_salt": secrets.token_hex(8)}
                 try:
                     with client.stream(prompt, timeout=240, **options) as stream:
                         for _ in stream:
