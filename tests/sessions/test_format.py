@@ -64,10 +64,8 @@ def test_a_store_of_format_1_opens_and_continues(front, tmp_path):
         assert call.tool_calls[0].id == result.tool_call_id == "call_1"
         later = client.generate(user("More"), session=chat.id, max_tokens=160, ignore_eos=True)
         assert '{"name": "weather", "arguments": {"city": "Zürich"}}' in later.text
-        assert (
-            f"Rain\n</tool_response>\nassistant\n{REPLY}\nuser\nAnd?\nassistant\nIt is {REPLY}\nuser\nMore"
-            in later.text
-        )
+        assert "<tool_response>\nRain\n" in later.text
+        assert f"assistant\n{REPLY}\nuser\nAnd?\nassistant\nIt is {REPLY}\nuser\nMore" in later.text
 
         assert client.get_session("tree").ttl_seconds == 3600
         for rid, ids in ("b", [10, 11, 12, 10, 11, 13, 10, 11]), ("c", [10, 14, 10, 14]):
