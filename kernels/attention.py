@@ -19,7 +19,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs, prefetch
+from radixmesh.kernels.launch import (
+    HOPPER,
+    OVERLAP,
+    PROCESSORS,
+    await_inputs,
+    let_next_start,
+    prefetch,
+)
 
 ITEM_WORDS = 8
 """Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
@@ -143,6 +150,7 @@ def _narrow(
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_G: tl.constexpr,
+    AFTER_WIDE: tl.constexpr,
 ):
     HEADS: tl.constexpr = KV_HEADS * GROUP
     item, head = items + tl.program_id(1) * _ITEM_WORDS, tl.program_id(0)
@@ -157,18 +165,24 @@ def _narrow(
         page = tl.load(source[1] + key // PAGE).to(tl.int64)
         cell = (page * 2 + line % 2) * KV_HEADS * PAGE + key % PAGE
         prefetch(source[0] + cell * SIZE + line // 2 * 64 % SIZE)
-    await_inputs()
+    # The wide kernel has waited for all before it, so beside it only its parts are not ready.
+    # One program waits in any case, or this kernel could end first.
+    if not AFTER_WIDE or tl.program_id(1) == tl.num_programs(1) - 1:
+        await_inputs()
+    else:
+        let_next_start()
     if end == 0:
         return
     g, d = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
     queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
-    q = tl.load(queries + within, inside, other=0)
+    q = tl.load(queries + within, inside, other=0, cache_modifier=".cg")
     state = _attend(
         _no_keys_yet(q), q, source, first, end, end, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
     )
     parts, weights = parts + head * GROUP * SIZE, weights + head * GROUP
-    if part == first_narrow:
+    if (part == first_narrow) & (first_part < part):
+        await_inputs()
         state = _merge(state, (parts, weights), first_part, part, HEADS, GROUP, SIZE, BLOCK_G)
     if num_narrow > 1:
         mixed, peak, total = state
@@ -304,13 +318,13 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
     )
 
 
-def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
-    """Runs after the wide items, whose parts it merges."""
+def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, after_wide: bool) -> None:
+    """Launched right after any wide items, it runs beside them and then merges their parts."""
     _, _, kv_heads, _, size = cache.shape
     block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
-        *(*_shape(out, cache, work), 64 if _small(cache) else 32, block_g),
+        *(*_shape(out, cache, work), 64 if _small(cache) else 32, block_g, after_wide),
         num_warps=4,
         num_stages=2,
         **OVERLAP,

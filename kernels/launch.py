@@ -17,18 +17,22 @@ _OVERLAPS = tl.constexpr(bool(OVERLAP))
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr = False):
-    """Wait for the kernels before this one, and let the next one start: if EARLY, before the wait.
+def await_inputs():
+    """Wait for the kernels before this one, and let the next one start.
 
     Every program calls this. Before it, a program may write nothing, and read only what no kernel
     of the step writes: weights, and the step's description.
     """
     if _OVERLAPS:
-        if EARLY:
-            gdc_launch_dependents()
         gdc_wait()
-        if not EARLY:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def let_next_start():
+    """Sooner than `await_inputs` would."""
+    if _OVERLAPS:
+        gdc_launch_dependents()
 
 
 @triton.jit

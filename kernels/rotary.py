@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.launch import OVERLAP, await_inputs, let_next_start
 
 
 @triton.jit
@@ -41,7 +41,8 @@ def _rotate_and_store(
     if query_gains is not None:
         gains = tl.where(is_query, query_gains, key_gains) + d
         low_gain, high_gain = tl.load(gains, d < HALF), tl.load(gains + HALF, d < HALF)
-    await_inputs(EARLY=True)  # Attention can get ready on processors that the product leaves idle.
+    let_next_start()  # Attention can get ready on processors that the product leaves idle.
+    await_inputs()
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + d
     raw_low, raw_high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)

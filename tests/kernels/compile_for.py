@@ -40,7 +40,7 @@ def main():
     ints = empty(4, 16, dtype=torch.int32)
     work = attention.Work(*[ints] * 6, empty(4), empty(4, dtype=torch.float32), ints)
     arguments = empty(4, 32 * 128), empty(4, 48 * 128), empty(4, 2, 8, 64, 128), work
-    attention.attend_narrow(*arguments)
+    attention.attend_narrow(*arguments, after_wide=True)
     (attention_hopper if attention_hopper.suits(arguments[2]) else attention).attend_wide(
         *arguments
     )

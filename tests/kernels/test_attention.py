@@ -50,7 +50,7 @@ def test_attention(monkeypatch, device, half, close, wide, size, group, page_siz
     )
     out = torch.full_like(qkv[:, :heads], torch.nan).contiguous()
     wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work)
-    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work)
+    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work, after_wide=True)
 
     expected = []
     queries = qkv[:, :heads].float().split(step.counts[items.order].tolist())

@@ -60,10 +60,10 @@ class FusedOps:
         norms = (query.weight, key.weight, key.eps) if query and key else None
         rotate_and_store(qkv, cache, self.pool.rope, work.positions, self.cells, norms)
         mixed = qkv.new_empty(len(qkv), self.pool.num_heads * cache.shape[-1])
-        if self.span_ends is not None:
+        if wide := self.span_ends is not None:
             kernels = attention_hopper if attention_hopper.suits(cache) else paged
             kernels.attend_wide(mixed, qkv, cache, work)
-        paged.attend_narrow(mixed, qkv, cache, work)
+        paged.attend_narrow(mixed, qkv, cache, work, after_wide=wide)
         return mixed
 
     def last_rows(self, x: Tensor) -> Tensor:
