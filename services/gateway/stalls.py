@@ -29,6 +29,8 @@ async def limited(
         await write
         began = math.inf
 
+    timer: asyncio.TimerHandle
+
     def check() -> None:
         nonlocal timer
         if (left := limits.STALLED_SECONDS - max(time.monotonic() - began, 0)) > 0:
