@@ -73,7 +73,8 @@ def test_every_route_needs_a_key_but_health_and_admin_routes_need_more(gateway):
     routes = {word for word in listed.split(": ")[1].split() if word.startswith("/")}
     assert routes > {"/health", "/flush_cache", "/v1alpha/drain"}
     health = {"/health", "/health_generate", "/live", "/ready"}
-    admin = {"/flush_cache", "/server_info", "/get_server_info"}
+    admin = {"/flush_cache", "/server_info", "/get_server_info", "/metrics"}
+    admin |= {"/start_profile", "/stop_profile"}
     for route in routes | {"/generate", "/open_session", "/flush_cache/", "/%66lush_cache"}:
         status, headers, body = http(gateway, route)
         if route in health:
