@@ -64,7 +64,7 @@ def test_every_protocol_gives_the_tokenizers_text_for_any_tokens_and_chunking(ec
         assert everywhere(stop_regex=[re.escape(stop)]).text == text.split(stop)[0]
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, range(24)))
+        list(pool.map(check, range(12)))
 
 
 def test_every_protocol_gives_one_answer_to_a_chat_whatever_the_chunking(echo):

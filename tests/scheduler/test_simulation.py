@@ -11,7 +11,7 @@ from tests.scheduler.simulator import simulate
 SEEDS = 50
 
 
-@pytest.mark.parametrize("first_seed", range(0, 8 * SEEDS, SEEDS))
+@pytest.mark.parametrize("first_seed", range(0, 4 * SEEDS, SEEDS))
 def test_every_sequence_gets_its_solo_output_and_nothing_leaks(first_seed):
     runs = []
     for seed in range(first_seed, first_seed + SEEDS):

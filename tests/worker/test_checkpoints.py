@@ -97,11 +97,11 @@ def test_a_config_that_does_not_fit_is_refused(copy, changes, cause):
         start(copy(**changes))
 
 
-def test_logprobs_keep_their_places_through_preemption(smollm2, tokenizer):
+def test_logprobs_keep_their_places_through_preemption(tiny, tokenizer):
     prompts = [tokenizer.encode(f"Story {number}. " + WEEK * number) for number in range(8)]
-    answers = start(smollm2).run(*(order(prompt, 100, top_logprobs=1) for prompt in prompts))
+    answers = start(tiny).run(*(order(prompt, 100, top_logprobs=1) for prompt in prompts))
     assert any(answer.ended.preemptions for answer in answers)
-    model = reference(smollm2)
+    model = reference(tiny)
     for answer in answers:
         assert len(answer.tokens) == len(answer.logprobs) == 100
         check(model, answer)
