@@ -43,7 +43,7 @@ def service_level() -> Any:
     running, waiting = total(sglang("num_running_reqs")), total(sglang("num_queue_reqs"))
     figures = [
         figure("Requests", "Answered, in a second.", "reqps", answered),
-        figure("Output tokens", "Of answered requests, in a second.", "short", output),
+        figure("Output tokens", "In a second, counted as each request ends.", "short", output),
         figure("First token", "The 95th percentile.", "s", quantile(0.95, "time_to_first_token")),
         figure("Between tokens", "The median.", "s", quantile(0.5, "inter_token_latency")),
         figure(
@@ -62,9 +62,10 @@ def service_level() -> Any:
         "failed": failed,
     }
     tokens = {"prompt": rate(sglang("prompt_tokens_total")), "output": output}
+    tokens["being generated"] = total(sglang("gen_throughput"))
     traffic = [
         chart("Outcomes", "Errors are of every model.", "reqps", outcomes, stacked=True),
-        chart("Tokens a second", "Counted as each request ends.", "short", tokens),
+        chart("Tokens a second", "The first two count as each request ends.", "short", tokens),
         chart(
             "Sequences", "Each choice is one.", "short", {"running": running, "waiting": waiting}
         ),
@@ -74,7 +75,11 @@ def service_level() -> Any:
         for title, about, histogram in (
             ("Queue", "From arrival until the model begins.", "queue_time"),
             ("Time to first token", "From arrival.", "time_to_first_token"),
-            ("Time between tokens", "Each sequence's mean.", "inter_token_latency"),
+            (
+                "Time between tokens",
+                "Short waits count at their mean.",
+                "inter_token_latency",
+            ),
             ("Whole request", "From arrival to the end of the answer.", "e2e_request_latency"),
         )
     ]
@@ -203,7 +208,7 @@ def cache() -> Any:
     hits = [
         chart(
             "Prompt tokens a second",
-            "Of answered requests.",
+            "Counted as each request ends.",
             "short",
             {"cached": cached, "computed": f"{prompt} - {cached}"},
             stacked=True,

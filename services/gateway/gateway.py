@@ -22,6 +22,7 @@ from radixmesh.services.gateway.output import Finish
 from radixmesh.services.gateway.prompts import encode_request
 from radixmesh.services.gateway.request import check_ids, output_limit, set_prompt, validate
 from radixmesh.services.gateway.sessions.records import Records
+from radixmesh.services.gateway.tally import tally
 from radixmesh.services.gateway.tenants import caller
 from radixmesh.services.gateway.tokenizer import TokenizerPool
 
@@ -130,6 +131,7 @@ class Gateway:
             encoding.task.cancel()
         if request.unfinished:
             request.leave(sum([len(generation.token_ids) for generation in choices]))
+            tally.cut_short(request, sum([generation.taken_tokens for generation in choices]))
         for generation in choices:
             if encoding or self.fleet.ledger_of(generation).cancel(generation):
                 generation.finish(Finish("cancelled"))
@@ -240,7 +242,7 @@ class Gateway:
         request.place.resize(size * len(choices))
         request.prompt_tokens = len(prompt) // 4 if isinstance(prompt, bytes) else len(prompt.rows)
         request.place.spend(request.prompt_tokens)
-        if draft.resumable:
+        if request.resumable:
             request.local_time, request.checksums = draft.local_time, resume.checksums(order, draft)
         reads = draft.max_tokens == 0 or draft.hidden_states or bool(draft.prompt_logprobs_start)
         for generation in choices:

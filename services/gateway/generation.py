@@ -65,6 +65,7 @@ class Request:
         self.seed = 0
         self.local_time = 0.0
         self.checksums = 0, 0
+        self.resumable = draft.resumable
         self.resumed = False
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -87,6 +88,8 @@ class Request:
         """Choices whose last output has not been taken."""
         self.output_tokens = 0
         """Of the choices that have finished."""
+        self.tallied_tokens = 0
+        """Output that was counted before it was answered, and with that its prompt."""
         self.reasoning_tokens = 0
         self.forced_tokens = 0
         self.preemptions = 0
@@ -109,8 +112,8 @@ class Request:
         if self.outcome:
             return
         self.outcome = self.error.code if self.error else "cancelled" if self.unfinished else "ok"
-        if not self.is_probe:
-            tally.ended(self)
+        if self.outcome == "cancelled" and not self.is_probe:
+            tally.aborted += 1
         if self.trace:
             self.trace.close(self, self.outcome, output_tokens)
         self.place.leave((self.prompt_tokens + output_tokens) * self.begun)
@@ -157,8 +160,9 @@ class Generation:
         self.pooled = b""
 
         self._started = False
-        self._first_token: tuple[float, int] | None = None
-        """When it came, and how many tokens there were with it."""
+        self._flow: tuple[float, int] | None = None
+        """Since when its tokens have come steadily, and how many it had then."""
+        self._silent_since = 0.0
         self._due = 0
         self._outputs: deque[Output] = deque()
         self._notify = notify
@@ -175,10 +179,8 @@ class Generation:
             self._keep_readouts(chunk, output)
         if not token_ids:
             return
-        if not self._first_token:
-            seconds = self.request.seconds
-            self._first_token = seconds, output.offset + 1
-            self.request.first_token_seconds = self.request.first_token_seconds or seconds
+        if not self._flow:
+            self._begin_flow(len(token_ids))
         if chunk.logprobs:
             output.logprobs = [Logprob.of(token) for token in chunk.logprobs]
         self.token_ids += token_ids
@@ -189,6 +191,17 @@ class Generation:
         if (count := len(self.token_ids)) >= self._due:
             self._due = count + self.request.stream_interval
             self._notify(self)
+
+    @property
+    def taken_tokens(self) -> int:
+        return self._outputs[0].offset if self._outputs else len(self.token_ids)
+
+    def fall_silent(self, since: float) -> None:
+        """Count the steady tokens at their mean. The wait for the next will count by itself."""
+        if flow := self._flow:
+            self._flow, self._silent_since = None, max(since, flow[0])
+            if (gaps := len(self.token_ids) - flow[1]) > 0:
+                tally.between_tokens.observe((self._silent_since - flow[0]) / gaps, gaps)
 
     def catch_up(self) -> None:
         """Make the order say what has come so far, so that none of it comes again."""
@@ -203,9 +216,9 @@ class Generation:
         if not self._outputs:
             self._outputs.append(Output(len(self.token_ids), [], ""))
         self._outputs[-1].finish = finish
-        self.request.finished_seconds = seconds = self.request.seconds
-        if (first := self._first_token) and (gaps := len(self.token_ids) - first[1]) > 0:
-            tally.between_tokens.observe((seconds - first[0]) / gaps, gaps)
+        now = time.monotonic()
+        self.request.finished_seconds = now - self.request.accepted_at
+        self.fall_silent(now)
         self._notify(self)
 
     def fail(self, error: ApiError) -> None:
@@ -247,6 +260,16 @@ class Generation:
             if not request.is_probe:
                 tally.answered(request)
 
+    def _begin_flow(self, tokens: int) -> None:
+        request, now = self.request, time.monotonic()
+        if self._silent_since:
+            tally.between_tokens.observe((now - self._silent_since) / tokens, tokens)
+        elif not request.first_token_seconds:
+            request.first_token_seconds = now - request.accepted_at
+            if not (request.is_probe or request.resumed):
+                tally.first_token[request.streaming].observe(request.first_token_seconds)
+        self._flow = now, len(self.token_ids) + (tokens if self._silent_since else 1)
+
     def _pause_if_unread(self, tokens: int) -> None:
         request = self.request
         if (
@@ -256,15 +279,17 @@ class Generation:
             request.source.pause(self)
 
     def _start(self, chunk: TextChunk) -> None:
-        if not self.request.begun:
-            unsent = self.sent_at - self.request.accepted_at
-            self.request.queue_seconds = unsent + chunk.started.queue_seconds
+        request = self.request
+        if not request.begun:
+            request.queue_seconds = self.sent_at - request.accepted_at + chunk.started.queue_seconds
+            if not (request.is_probe or request.resumed):
+                tally.queue.observe(request.queue_seconds)
         # After a recovery, the scheduler would count a cache that the prompt never used.
-        self._started = self.request.begun = True
+        self._started = request.begun = True
         self.cached_tokens = chunk.started.cached_tokens
         self.forced_tokens = chunk.started.forced_tokens
-        if not (self.index or self.request.resumed):
-            self.request.cached_tokens = self.cached_tokens
+        if not (self.index or request.resumed):
+            request.cached_tokens = self.cached_tokens
         if self.has_readouts:
             self.unscored_piece = chunk.unscored_piece
 

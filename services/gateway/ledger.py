@@ -1,7 +1,7 @@
 """The sequences that a replica owes us, and their recovery. No I/O."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from radixmesh.links import TRIAL_TOKENS
@@ -19,6 +19,9 @@ _REFUSALS = {
     scheduler_pb2.END_REASON_OVERLOADED: Reason.OVERLOADED,
 }
 
+_PAUSE_SECONDS = 0.02
+"""Shorter waits between tokens are measured only by their mean, which costs a token nothing."""
+
 _numbers = count(1)
 """A sequence gets a new id whenever it is sent, so late chunks of an earlier attempt find none."""
 
@@ -30,6 +33,7 @@ class Ledger:
         self._open: dict[Generation, None] = {}
         self._sent: dict[int, Generation] = {}
         self._frame: Callable[[int], TextOrders] | None = None
+        self._heard_at = 0.0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -79,6 +83,15 @@ class Ledger:
             self.cancel(generation)
         return generations
 
+    def receive_frame(self, chunks: Sequence[TextChunk]) -> None:
+        before, self._heard_at = self._heard_at, time.monotonic()
+        if self._heard_at - before > _PAUSE_SECONDS:
+            for chunk in chunks:
+                if generation := self._sent.get(chunk.id):
+                    generation.fall_silent(before)
+        for chunk in chunks:
+            self.receive(chunk)
+
     def receive(self, chunk: TextChunk) -> None:
         if (generation := self._sent.get(chunk.id)) is None:
             return
@@ -89,7 +102,7 @@ class Ledger:
             del self._sent[chunk.id]
             _catch_up(generation)
             generation.order.sequence.interruptions += 1
-            _lose(generation)
+            self._lose(generation)
         else:
             generation.add(chunk)
             del self._sent[chunk.id]
@@ -108,7 +121,7 @@ class Ledger:
     def disconnect(self) -> None:
         self._frame = None
         while self._sent:
-            _lose(self._sent.popitem()[1])
+            self._lose(self._sent.popitem()[1])
 
     def fail_all(self, message: str) -> None:
         for generation in list(self._open):
@@ -137,13 +150,14 @@ class Ledger:
         self._frame(size).submits.append(generation.order)
 
     def _recall(self, generation: Generation) -> None:
+        generation.fall_silent(self._heard_at)
         if self._sent.pop(generation.id, None) and self._frame:
             self._frame(0).cancels.append(generation.id)
 
-
-def _lose(generation: Generation) -> None:
-    if trace := generation.request.trace:
-        trace.lost(generation)
+    def _lose(self, generation: Generation) -> None:
+        generation.fall_silent(self._heard_at)
+        if trace := generation.request.trace:
+            trace.lost(generation)
 
 
 def _catch_up(generation: Generation) -> None:
@@ -158,7 +172,7 @@ def _end(generation: Generation, chunk: TextChunk) -> None:
     ended = chunk.ended
     generation.preemptions = ended.preemptions
     if trace := generation.request.trace:
-        trace.ended(generation, ended)
+        trace.ended(generation, chunk)
     match ended.reason:
         case _ if chunk.called_tools:
             generation.finish(Finish("tool_calls"))

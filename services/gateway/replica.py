@@ -105,8 +105,8 @@ class Replica:
 
     async def _read(self, frames: AsyncIterator[TextUpdates]) -> None:
         async for updates in frames:
-            for chunk in updates.chunks:
-                self.ledger.receive(chunk)
+            if chunks := updates.chunks:
+                self.ledger.receive_frame(chunks)
             for reply in updates.replies:
                 if future := self._replies.pop(reply.id, None):
                     future.set_result(reply)

@@ -116,8 +116,8 @@ def _requests(page: Page) -> None:
         mode = {"is_streaming": "true" if streaming else "false"}
         for name, help, value in (
             ("num_requests", "Requests that were answered.", usage.requests),
-            ("prompt_tokens", "Prompt tokens of the answered requests.", usage.prompt_tokens),
-            ("generation_tokens", "Output tokens of the answered requests.", usage.output_tokens),
+            ("prompt_tokens", "Prompt tokens of what clients got.", usage.prompt_tokens),
+            ("generation_tokens", "Output tokens that clients got.", usage.output_tokens),
         ):
             page.counter(f"sglang:{name}_total", help, value, **mode)
         for name, help, buckets in (
@@ -126,11 +126,11 @@ def _requests(page: Page) -> None:
         ):
             page.histogram(f"sglang:{name}_seconds", help, buckets[streaming], **mode)
     cached = sum(usage.cached_tokens for usage in tally.usage)
-    help = "Prompt tokens of the answered requests that were cached."
+    help = "The cached part of the prompt tokens."
     page.counter("sglang:cached_tokens_total", help, cached, cache_source="device")
     help = "Requests that their clients cancelled or left."
     page.counter("sglang:num_aborted_requests_total", help, tally.aborted)
-    help = "For each token after a sequence's first, that sequence's mean time between tokens."
+    help = "The wait for each token after a sequence's first. Short ones count at their mean."
     page.histogram("sglang:inter_token_latency_seconds", help, tally.between_tokens)
 
 
@@ -142,5 +142,5 @@ def _tenants(page: Page) -> None:
         help = "A tenant's requests that were refused for a limit or for overload."
         page.counter("radixmesh_tenant_throttled_total", help, tally.throttled[name], tenant=tenant)
         for kind in "prompt", "cached", "output":
-            help, count = "Of a tenant's answered requests.", getattr(usage, f"{kind}_tokens")
+            help, count = "Of what a tenant's clients got.", getattr(usage, f"{kind}_tokens")
             page.counter("radixmesh_tenant_tokens_total", help, count, tenant=tenant, kind=kind)

@@ -15,9 +15,10 @@ from radixmesh.services.gateway.output import Output
 class Stream:
     """Entering submits the drafts. Leaving, as a handler does if its client goes, cancels them."""
 
-    def __init__(self, gateway: Gateway, drafts: Sequence[Draft]) -> None:
+    def __init__(self, gateway: Gateway, drafts: Sequence[Draft], streaming: bool = False) -> None:
         self._gateway = gateway
         self._drafts = drafts
+        self._streaming = streaming
         self._groups: list[Choices] = []
         self.mailbox = Mailbox()
         self.choices: list[Generation] = []
@@ -53,8 +54,6 @@ class Stream:
         return generation, output
 
     async def whole(self) -> list[tuple[Generation, Output]]:
-        for choices in self._groups:
-            choices[0].request.streaming = False
         parts: list[list[Output]] = [[] for _ in self.choices]
         while self.unfinished:
             await self.mailbox.wait()
@@ -75,6 +74,7 @@ class Stream:
 
     def _submit(self, draft: Draft) -> None:
         self._groups.append(choices := self._gateway.submit(draft, self.mailbox, len(self.choices)))
+        choices[0].request.streaming = self._streaming
         self.choices += choices
         self.unfinished += len(choices) - (draft.resume.finished if draft.resume else 0)
 

@@ -37,11 +37,12 @@ class Usage:
     cached_tokens: int = 0
     output_tokens: int = 0
 
-    def add(self, request: Request) -> None:
-        self.requests += 1
-        self.prompt_tokens += request.prompt_tokens
-        self.cached_tokens += request.cached_tokens
-        self.output_tokens += request.output_tokens
+    def add(self, request: Request, answers: int, output_tokens: int) -> None:
+        self.requests += answers
+        self.output_tokens += output_tokens - request.tallied_tokens
+        if not request.tallied_tokens:
+            self.prompt_tokens += request.prompt_tokens
+            self.cached_tokens += request.cached_tokens
 
 
 class Tally:
@@ -60,19 +61,18 @@ class Tally:
         self.aborted = self.preemptions = self.evicted_tokens = 0
         self.moved = self.resumed = 0
 
-    def ended(self, request: Request) -> None:
-        """In any way: one whose client gave up may well have been the slowest."""
-        if request.begun:
-            self.queue.observe(request.queue_seconds)
-        if request.first_token_seconds:
-            self.first_token[request.streaming].observe(request.first_token_seconds)
-        if request.outcome == "cancelled":
-            self.aborted += 1
+    def cut_short(self, request: Request, sent_tokens: int) -> None:
+        """A stream counts as far as it went, unless its client is told to go on elsewhere."""
+        goes_on = request.resumable and request.error and request.error.retryable
+        if request.streaming and sent_tokens > request.tallied_tokens and not goes_on:
+            self.usage[True].add(request, 0, sent_tokens)
+            self.tenants[request.tenant.name].add(request, 0, sent_tokens)
+            request.tallied_tokens = sent_tokens
 
     def answered(self, request: Request) -> None:
         """Its client has its usage. A resumed request gets here in only one gateway."""
-        self.usage[request.streaming].add(request)
-        self.tenants[request.tenant.name].add(request)
+        self.usage[request.streaming].add(request, 1, request.output_tokens)
+        self.tenants[request.tenant.name].add(request, 1, request.output_tokens)
         self.whole[request.streaming].observe(request.seconds)
         self.preemptions += request.preemptions
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
-from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
+from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextSequence
 from radixmesh.services.gateway.draft import Chat, Draft
 from radixmesh.tracing import Attributes, Span
 
@@ -67,10 +67,11 @@ class Trace:
             span.end("interrupted")
             self._enter(generation, "recovery")
 
-    def ended(self, generation: Generation, ended: pb.Ended) -> None:
-        self._finishes[generation.index] = finish = _FINISHES.get(ended.reason, "error")
+    def ended(self, generation: Generation, last: TextChunk) -> None:
+        finish = "tool_calls" if last.called_tools else _FINISHES.get(last.ended.reason, "error")
+        self._finishes[generation.index] = finish
         if span := self._open.pop(generation.index, None):
-            reason = pb.EndReason.Name(ended.reason).removeprefix("END_REASON_").lower()
+            reason = pb.EndReason.Name(last.ended.reason).removeprefix("END_REASON_").lower()
             span.end(reason if finish == "error" else "")
 
     def close(self, request: Request, outcome: str, output_tokens: int) -> None:
@@ -95,6 +96,8 @@ class Trace:
         if self._sequence.max_tokens:
             span.attributes["gen_ai.request.max_tokens"] = self._sequence.max_tokens
             span.attributes["gen_ai.response.finish_reasons"] = finishes
+        if request.reasoning_tokens:
+            span.attributes["gen_ai.usage.reasoning.output_tokens"] = request.reasoning_tokens
         if request.first_token_seconds:
             span.attributes["gen_ai.response.time_to_first_chunk"] = request.first_token_seconds
         span.end("" if outcome in ("ok", "cancelled") else outcome)

@@ -177,7 +177,7 @@ def test_a_wait_for_a_slot_is_queue_time(sdk):
     assert last.queue_seconds > first[0].decode_seconds / 2 > first[0].queue_seconds / 2 > 0
 
 
-def test_refusals_and_cancellations_are_no_answers(mesh, sdk):
+def test_refusals_are_no_answers(mesh, sdk):
     with gains(mesh.private) as gain:
         assert status(mesh, "/generate", key="wrong", text="a") == 401
         assert status(mesh, "/generate", text="a " * 2 * POOL) == 400
@@ -185,14 +185,22 @@ def test_refusals_and_cancellations_are_no_answers(mesh, sdk):
             sdk.generate("a", model="another")
         (update,) = sdk.stream_batch([[5] * 2 * POOL])
         assert update.error
-        with post(mesh, "/v1/completions", prompt="a", n=2, stream=True, **LONG) as response:
-            response.readline()
-        wait_for_rest(mesh.url)
     assert [gain(name) for name in USAGE] == [0] * 4
-    assert gain("sglang:num_aborted_requests_total") == 1
     codes = {"invalid_api_key": 1, "context_length_exceeded": 2, "model_not_found": 1}
     assert {code: gain("radixmesh_errors_total", code=code) for code in codes} == codes
     assert gain("radixmesh_errors_total") == 4
+
+
+def test_a_stream_that_its_client_leaves_counts_as_far_as_it_went(mesh, sdk):
+    with gains(mesh.url) as gain:
+        with sdk.stream([5, 6, 7], **LONG) as stream:
+            read = sum(len(next(stream).token_ids) for _ in range(3))
+        with post(mesh, "/v1/completions", prompt=[8, 9], stream=True, **LONG) as response:
+            response.readline()
+        wait_for_rest(mesh.url)
+    requests, prompt, output, _ = map(gain, USAGE)
+    assert (requests, prompt, gain("sglang:num_aborted_requests_total")) == (0, 5, 2)
+    assert read < output == gain("radixmesh_tenant_tokens_total", tenant=TENANT, kind="output")
 
 
 def test_an_aborted_request_counts_with_what_its_client_got(mesh):
@@ -202,6 +210,7 @@ def test_an_aborted_request_counts_with_what_its_client_got(mesh):
         assert status(mesh, "/abort_request", rid="x") == 200
         last = json.loads(response.read().split(b"data: ")[-2])
     assert 0 < gain(USAGE[2]) == last["usage"]["completion_tokens"] < LONG["max_tokens"]
+    assert gain(USAGE[1]) == last["usage"]["prompt_tokens"]
     assert gain("sglang:num_aborted_requests_total") == 1
 
 

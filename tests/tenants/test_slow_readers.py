@@ -96,3 +96,7 @@ def test_a_client_that_stays_away_is_given_up_and_an_sdk_then_resumes(front, mon
     for result in stream.result, first.result:
         assert result.token_ids == [each.id for each in result.logprobs] == PROMPT * (TOKENS // 3)
     assert "Traceback" not in front.log()
+    # The HTTP stream counts as far as it went, and each resumed one only once.
+    with urllib.request.urlopen(f"{front.url}/metrics") as page:
+        counts = [line.split()[-1] for line in page if line.startswith(b"sglang:prompt_tokens")]
+    assert sum(map(float, counts)) == 3 * len(PROMPT)

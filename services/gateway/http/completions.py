@@ -30,13 +30,13 @@ from radixmesh.services.gateway.stream import Stream
 def routes(gateway: Gateway) -> io.Routes:
     async def complete(request: web.BaseRequest) -> web.StreamResponse:
         body, drafts = parse_completion(await io.read_object(request))
-        async with Stream(gateway, drafts) as stream:
+        async with Stream(gateway, drafts, bool(body.stream)) as stream:
             echoes = [await _text_of(gateway, draft) for draft in drafts] if body.echo else []
             return await Completion(body, stream, echoes).send(request)
 
     async def chat(request: web.BaseRequest) -> web.StreamResponse:
         body, drafts = parse_chat(await io.read_object(request))
-        async with Stream(gateway, drafts) as stream:
+        async with Stream(gateway, drafts, bool(body.stream)) as stream:
             return await ChatCompletion(body, stream).send(request)
 
     return {"/v1/completions": {"POST": complete}, "/v1/chat/completions": {"POST": chat}}

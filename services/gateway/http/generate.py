@@ -22,7 +22,7 @@ from radixmesh.services.gateway.stream import Stream
 def routes(gateway: Gateway, incremental: bool) -> io.Routes:
     async def generate(request: web.BaseRequest) -> web.StreamResponse:
         body, drafts, listed = generate_body.parse(await io.read_object(request))
-        async with Stream(gateway, drafts) as stream:
+        async with Stream(gateway, drafts, bool(body.stream)) as stream:
             with_text = bool(body.return_text_in_logprobs)
             answers = [Answer(draft, with_text) for draft in drafts for _ in range(draft.n or 1)]
             if not body.stream:

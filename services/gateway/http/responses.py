@@ -82,7 +82,7 @@ def routes(gateway: Gateway) -> io.Routes:
         if body.previous_response_id or body.store is not False:
             instructions, previous = int(bool(body.instructions)), body.previous_response_id
             draft.turn = turn = ResponseTurn(draft, instructions, previous, body.store)
-        async with Stream(gateway, [draft]) as stream:
+        async with Stream(gateway, [draft], bool(body.stream)) as stream:
             answer = Answer(body, stream.choices[0], turn)
             if body.stream:
                 return await io.send_events(request, stream, answer.events, bytes, answer.failure)

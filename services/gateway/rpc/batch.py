@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from radixmesh.services.gateway import limits
+from radixmesh.links import until_first_ends
+from radixmesh.services.gateway import limits, stalls
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Choices, Gateway
 from radixmesh.services.gateway.generation import MESSAGE_BYTES, Generation, Mailbox
@@ -31,7 +32,19 @@ class Batch:
         """Those whose last response has not been written."""
         self._reading = True
 
-    async def read(self, messages: AsyncIterator[bytes]) -> None:
+    async def run(self, messages: AsyncIterator[bytes]) -> None:
+        try:
+            async with stalls.limited() as self._timed:
+                await until_first_ends(self._read(messages), self._answer())
+        except ApiError as error:
+            for choices in self._open.values():
+                choices[0].request.error = error
+            raise
+        finally:  # before the status, which waits for a client that reads
+            for choices in self._open.values():
+                self._gateway.cancel(choices)
+
+    async def _read(self, messages: AsyncIterator[bytes]) -> None:
         async for data in messages:
             recheck.get()()
             request = await requests.parse(pb.GenerateBatchRequest, data)
@@ -48,17 +61,13 @@ class Batch:
         self._mailbox.wake()
         await asyncio.Future()  # the writer ends the stream
 
-    async def write(self) -> None:
+    async def _answer(self) -> None:
         while self._reading or self._open:
             await self._mailbox.wait()
             message, room = pb.GenerateBatchResponse(), MESSAGE_BYTES
             while self._mailbox and room > 0:
                 room -= self._respond(self._mailbox.pop(), message.responses.add())
             await self._send(message)
-
-    def cancel_all(self) -> None:
-        for choices in self._open.values():
-            self._gateway.cancel(choices)
 
     async def _submit_all(self, request: pb.GenerateBatchRequest) -> None:
         refusals = pb.GenerateBatchResponse()
@@ -108,4 +117,4 @@ class Batch:
     async def _send(self, message: pb.GenerateBatchResponse) -> None:
         if message.responses:
             async with self._write_lock:
-                await self._write(message)
+                await self._timed(self._write(message))

@@ -98,6 +98,9 @@ class Inference:
                             await mailbox.wait()
                             responses.write_news(response := pb.GenerateResponse(), mailbox.pop())
                             await timed(context.write(response))
+            except ApiError as error:
+                choices[0].request.error = error
+                raise
             finally:
                 self._gateway.cancel(choices)
         except ApiError as error:
@@ -106,16 +109,7 @@ class Inference:
     async def GenerateBatch(self, messages: AsyncIterator[bytes], context: Context) -> None:
         try:
             with suppress(*links.BROKEN):
-                async with stalls.limited() as timed:
-                    batch = Batch(
-                        self._gateway,
-                        lambda each: timed(context.write(each)),
-                        context.time_remaining,
-                    )
-                    try:
-                        await links.until_first_ends(batch.read(messages), batch.write())
-                    finally:
-                        batch.cancel_all()  # first, as a status waits for a client that reads
+                await Batch(self._gateway, context.write, context.time_remaining).run(messages)
         except ApiError as error:
             await status.abort(context, error)
 
