@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.util.re import parse_env_headers
 
 from radixmesh import __version__
 from radixmesh.errors import StartupError
@@ -73,7 +74,8 @@ class Exporter:
             closing = self._closing.wait(self._delay)
             while count := min(len(spans), self._largest):
                 late = time.time() - spans[0].ended / 1e9 > self._delay + _LATE_SECONDS
-                if not (late or len(spans) > self._room // 4 or self._closing.is_set()):
+                hurry = late or len(spans) > self._room // 4 or self._closing.is_set()
+                if self._failing or not hurry:  # The SDK encodes them again for each retry.
                     count = min(count, _SLICE)
                 if not self._export([spans.popleft() for _ in range(count)]):
                     break
@@ -122,9 +124,24 @@ def open_exporter(service: Service, endpoint: str | None) -> Exporter | None:
         for name in "opentelemetry.exporter", "opentelemetry.trace":
             logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
+        _prepare_variables()
         return Exporter(_resource(service), _otlp(endpoint))
     except Exception as error:
         raise StartupError(f"cannot send traces: {error}") from error
+
+
+def _prepare_variables() -> None:
+    """By OpenTelemetry's specification, empty is unset and `none` is a compression."""
+    plain = _otlp_variable("COMPRESSION").lower() == "none"
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        if not _variable(name) or (plain and name.endswith("_COMPRESSION")):
+            del os.environ[name]
+    # The SDK would quote a faulty header, which is most often a key.
+    logging.getLogger(parse_env_headers.__module__).disabled = True
+    for header in filter(str.strip, _otlp_variable("HEADERS").split(",")):
+        values = parse_env_headers(header, liberal=True).values()
+        if not (values and all(each.isascii() and each.isprintable() for each in values)):
+            raise ValueError("OTEL_EXPORTER_OTLP_HEADERS must be NAME=VALUE,... in plain ASCII")
 
 
 def _resource(service: Service) -> Resource:
@@ -139,18 +156,19 @@ def _resource(service: Service) -> Resource:
 
 def _otlp(endpoint: str | None) -> SpanExporter:
     protocol = _otlp_variable("PROTOCOL").lower() or "grpc"
+    if endpoint and "://" not in endpoint:  # To SGLang that is plain text, and to the SDK TLS.
+        secure = _otlp_variable("CERTIFICATE") or _otlp_variable("INSECURE").lower() == "false"
+        endpoint = f"{'https' if secure else 'http'}://{endpoint}"
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as by_grpc
 
-        # The SDK takes a bare address for TLS, and SGLang's flag does not.
-        plain = endpoint and "://" not in endpoint and not _otlp_variable("INSECURE")
-        return by_grpc.OTLPSpanExporter(f"http://{endpoint}" if plain else endpoint)
+        return by_grpc.OTLPSpanExporter(endpoint)
     if protocol != "http/protobuf":
         raise ValueError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as by_http
 
     if endpoint:
-        endpoint = endpoint.rstrip("/") if "://" in endpoint else f"http://{endpoint}"
+        endpoint = endpoint.rstrip("/")
         endpoint += "/v1/traces" * (endpoint.count("/") == 2)
     return by_http.OTLPSpanExporter(endpoint)
 

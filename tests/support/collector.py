@@ -1,5 +1,6 @@
 """A small OTLP receiver on loopback, by gRPC and by HTTP."""
 
+import gzip
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +27,9 @@ class Span(NamedTuple):
 class Collector:
     """It takes what is sent while `answering` is set, and otherwise lets the sender wait."""
 
+    def __init__(self, credentials=None):
+        self._credentials = credentials
+
     def __enter__(self):
         self.received = []
         """Each export as it came, so that taking it costs little."""
@@ -40,7 +44,11 @@ class Collector:
         self._rpc.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service, {"Export": export})]
         )
-        self.address = f"127.0.0.1:{self._rpc.add_insecure_port('127.0.0.1:0')}"
+        if self._credentials:
+            port = self._rpc.add_secure_port("127.0.0.1:0", self._credentials)
+        else:
+            port = self._rpc.add_insecure_port("127.0.0.1:0")
+        self.address = f"127.0.0.1:{port}"
         self._rpc.start()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Post)
         self._http.take = self._take
@@ -69,6 +77,8 @@ class Collector:
 class _Post(BaseHTTPRequestHandler):
     def do_POST(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Content-Encoding"] == "gzip":
+            data = gzip.decompress(data)
         if found := self.path == "/v1/traces":
             self.server.take(data, self.headers.items())
         self.send_response_only(200 if found else 404)

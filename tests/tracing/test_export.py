@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import grpc
 import pytest
 
 from radixmesh import links, tracing
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings
+from tests.security.certificates import Authority
 from tests.support.collector import Collector
 from tests.support.mesh import ROOT, wait_until
 
@@ -44,11 +46,30 @@ def test_the_standard_variables(start, collector, protocol, by_flag):
         EXPORTER_OTLP_HEADERS="x-team=blue",
         RESOURCE_ATTRIBUTES="deployment.environment.name=test",
         SERVICE_NAME="chat" if by_flag else "chat-worker",
+        EXPORTER_OTLP_COMPRESSION="gzip" if by_flag else "none",
+        EXPORTER_OTLP_INSECURE="",
+        EXPORTER_OTLP_TRACES_ENDPOINT="",
     )
     tracing.begin("call").end()
     [span] = wait_until(collector.spans)
     assert (span.service, span.resource["deployment.environment.name"]) == ("chat-worker", "test")
     assert collector.headers["x-team"] == "blue"
+
+
+def test_a_certificate_means_tls_also_for_a_bare_address(start, tmp_path):
+    chain, key = tmp_path / "chain.pem", tmp_path / "key.pem"
+    (authority := Authority(tmp_path / "ca.pem")).issue(chain, key)
+    with Collector(grpc.ssl_server_credentials([(key.read_bytes(), chain.read_bytes())])) as secure:
+        start(secure.address, EXPORTER_OTLP_CERTIFICATE=str(authority.path))
+        tracing.begin("call").end()
+        assert wait_until(secure.spans)[0].name == "call"
+
+
+@pytest.mark.parametrize("headers", ["a=b,Key: Bearer hush", "a=hush%0Ab", "a=hush%C3%A9"])
+def test_a_faulty_header_is_refused_and_not_quoted(start, collector, caplog, headers):
+    with pytest.raises(StartupError, match="HEADERS") as refusal:
+        start(collector.address, EXPORTER_OTLP_TRACES_HEADERS=headers)
+    assert "hush" not in f"{refusal.value} {caplog.text}"
 
 
 def test_a_share_is_sampled_unless_the_caller_decides(start, collector):
@@ -83,6 +104,16 @@ def test_while_the_collector_hangs_only_the_latest_spans_are_kept(start, collect
     wait_until(lambda: "4999" in {span.name for span in collector.spans()})
     assert len(collector.spans()) < 1000
     wait_until(lambda: "takes spans again" in caplog.text)
+
+
+def test_a_collector_that_fails_is_tried_with_only_a_few_spans(start, collector, monkeypatch):
+    start(collector.address, BSP_MAX_QUEUE_SIZE="1000")
+    sizes = []
+    monkeypatch.setattr(tracing.exporter._otlp, "export", lambda spans: sizes.append(len(spans)))
+    for _ in range(5000):
+        tracing.begin("call").end()
+    wait_until(lambda: len(sizes) > 5)
+    assert max(sizes[1:]) == 12
 
 
 def test_the_last_spans_leave_at_the_exit(start, collector):
