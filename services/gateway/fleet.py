@@ -78,11 +78,14 @@ class Fleet:
         for ledger in self._ledgers:
             ledger.fail_all(message)
 
-    async def command(self, kind: CommandKind.ValueType) -> list[Reply]:
-        """The reply of each linked replica, drained or not."""
+    def linked(self) -> list[Replica]:
+        """Those with this model, drained or not. There must be one."""
         if not (linked := list(filter(self._fits, self.peers.values()))):
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
-        return await asyncio.gather(*(replica.command(kind) for replica in linked))
+        return linked
+
+    async def command(self, kind: CommandKind.ValueType) -> list[Reply]:
+        return await asyncio.gather(*(replica.command(kind) for replica in self.linked()))
 
     def state_of(self, address: str) -> str:
         if address in self.serving:

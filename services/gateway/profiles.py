@@ -51,8 +51,6 @@ async def stop(fleet: Fleet) -> list[str]:
 async def _ask(
     fleet: Fleet, kind: pb.CommandKind.ValueType, profile: pb.Profile | None
 ) -> tuple[list[str], str]:
-    linked = [one for at, one in fleet.peers.items() if fleet.state_of(at) in ("ready", "drained")]
-    if not linked:
-        raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
-    replies = await asyncio.gather(*(one.command(kind, profile, PROFILE_SECONDS) for one in linked))
+    questions = [replica.command(kind, profile, PROFILE_SECONDS) for replica in fleet.linked()]
+    replies = await asyncio.gather(*questions)
     return [reply.path for reply in replies if reply.path], max(reply.error for reply in replies)

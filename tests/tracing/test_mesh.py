@@ -41,6 +41,7 @@ def mesh(tiny, collector, profiles):
     flags = ["--enable-trace", "--otlp-traces-endpoint", collector.address, "--log-format", "json"]
     flags += ["--device", "cpu", "--max-total-tokens", 512, "--chunked-prefill-size", 16]
     flags += ["--served-model-name", "tiny", "--profile-dir", profiles]
+    flags += ["--tool-call-parser", "qwen25"]
     with Mesh(tiny, *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "20"}) as mesh:
         yield mesh
         assert PRIVATE not in mesh.log()
@@ -121,6 +122,17 @@ def test_a_chat_is_one_trace_of_five_services(mesh, collector):
         assert own["queue"].ended <= own["prefill"].began < own["decode"].began < sequence.ended
     [line] = lines(mesh, request_id=answer["id"])
     assert (line["trace_id"], line["outcome"], line["output_tokens"]) == (trace, "ok", 18)
+
+
+def test_a_tool_call_is_a_finish_of_its_own_and_stays_private(mesh, collector):
+    trace, headers = new_trace()
+    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+    tool = {"name": "f", "description": PRIVATE, "parameters": nothing}
+    body = {"messages": [{"role": "user", "content": "a"}], "parallel_tool_calls": False}
+    body |= {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
+    assert post(mesh, "/v1/chat/completions", body, headers)[0] == 200
+    [request] = named(spans_with(collector, trace, chat=1), "chat tiny")
+    assert request.attributes["gen_ai.response.finish_reasons"] == ["tool_calls"]
 
 
 @pytest.mark.parametrize("call", ["generate", "stream", "generate_batch"])
