@@ -14,10 +14,11 @@ x-build: &build
 x-environment: &environment
   RADIXMESH_LINK_SECRET_FILE: /secrets/link
   RADIXMESH_REDIS_PASSWORD_FILE: /secrets/redis
+
+x-downloading: &downloading
+  <<: *environment
   # A name with no value is passed on if it is set, in the shell or in .env.
   HF_TOKEN:
-  OTEL_TRACES_SAMPLER:
-  OTEL_TRACES_SAMPLER_ARG:
 
 # No service waits for another: they find each other through Redis.
 x-service: &service
@@ -50,6 +51,8 @@ x-mounts:
 
 services:
   secrets:
+    <<: *confined
+    restart: "no"
     image: radixmesh-secrets
     build: {<<: *build, target: secrets}
     pull_policy: never
@@ -63,6 +66,8 @@ services:
     command: radixmesh run gateway --config /etc/radixmesh.yaml --host 0.0.0.0
     environment:
       <<: *environment
+      OTEL_TRACES_SAMPLER:
+      OTEL_TRACES_SAMPLER_ARG:
       RADIXMESH_SERVER_API_KEY:
       RADIXMESH_ADMIN_API_KEY_FILE: /keys/admin
       RADIXMESH_API_KEY_FILE: /keys/admin # For `docker compose exec gateway radixmesh status`.
@@ -77,6 +82,7 @@ services:
     command: >-
       radixmesh run tokenizer "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
       --config /etc/radixmesh.yaml --tokenizer-address 0.0.0.0:30002
+    environment: *downloading
     volumes: [*flags, *secrets, *cache, *models]
 
   # The next three are one replica. Their fixed names make Compose refuse `--scale`, whose copies
@@ -90,6 +96,7 @@ services:
       radixmesh run detokenizer "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
       --config /etc/radixmesh.yaml --replica ${REPLICA:-0}
       --detokenizer-address 0.0.0.0:30003 --scheduler-address unix:/sockets/scheduler
+    environment: *downloading
     volumes: [*flags, *secrets, *cache, *models, *sockets]
 
   scheduler:
@@ -110,6 +117,7 @@ services:
     command: >-
       radixmesh run worker "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
       --config /etc/radixmesh.yaml --replica ${REPLICA:-0} --worker-address unix:/sockets/worker
+    environment: *downloading
     volumes: [*flags, *secrets, *cache, *models, *sockets]
 
   redis:
@@ -148,9 +156,13 @@ services:
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true" # Or each new container would download some.
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/service.json
       PROMETHEUS_URL: http://prometheus:9090
     volumes:
-      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      # Not their parent: Grafana logs an error for each of its other folders that is missing.
+      - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro
     ports: ["127.0.0.1:3000:3000"]
     healthcheck:

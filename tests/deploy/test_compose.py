@@ -42,6 +42,13 @@ def test_no_service_waits_for_more_than_its_secrets(services):
         assert ("healthcheck" in service) == (name != "secrets")
 
 
+def test_no_container_has_more_than_it_needs(services):
+    assert all(service["cap_drop"] == ["ALL"] for service in services.values())
+    for name, service in services.items():
+        downloads = any(mount["target"] == "/cache" for mount in service.get("volumes", []))
+        assert ("HF_TOKEN" in service.get("environment", {})) == downloads, name
+
+
 def test_every_mounted_file_exists(services):
     """Docker would make a folder in its place."""
     for service in services.values():
@@ -69,6 +76,10 @@ def test_the_build_context_leaves_out_secrets_and_links(path):
 def test_grafana_finds_its_dashboards_and_prometheus(services):
     grafana = services["grafana"]
     mounted = {mount["target"] for mount in grafana["volumes"]}
+    for folder in (DEPLOY / "grafana/provisioning").iterdir():
+        assert f"/etc/grafana/provisioning/{folder.name}" in mounted
+    home = grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert (DEPLOY / home.removeprefix("/etc/")).exists()
     [boards] = DEPLOY.glob("grafana/provisioning/dashboards/*")
     for provider in yaml.safe_load(boards.read_text())["providers"]:
         assert provider["options"]["path"] in mounted

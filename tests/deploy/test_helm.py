@@ -10,7 +10,7 @@ import yaml
 from radixmesh import __version__
 from radixmesh.cli import flags
 from radixmesh.cli.main import build_parser
-from radixmesh.settings import SERVICES
+from radixmesh.settings import SECRETS, SERVICES
 from tests.deploy.images import stages
 from tests.deploy.stack import DEPLOY
 from tests.support.programs import need, output_of
@@ -159,6 +159,7 @@ def test_values_reach_their_places(settings_of):
         ({"replicas": 2}, "replicas"),
         ({"gateway": {"cuont": 2}}, "cuont"),
         ({"flags": {"port": 8000}}, "port"),
+        *(({"flags": {name: "hush"}}, f"flags.{name}") for name in SECRETS),
         ({"redis": {"url": "redis://mine"}}, "existingSecret"),
         ({"autoscaling": {"enabled": True}}, "monitoring.enabled"),
     ],

@@ -121,6 +121,12 @@ def test_every_dashboard_query_has_data(up):
             pytest.fail(f"no data for {query}")
 
 
+def test_the_images_have_what_a_grammar_needs(up):
+    answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
+    with call(up, "/v1/chat/completions", CHAT | {"response_format": answer}) as response:
+        assert json.load(response)["choices"][0]["message"]["content"] in ("true", "false")
+
+
 def test_a_request_is_one_trace_through_five_services(up):
     trace = secrets.token_hex(16)
     assert tokens_of(stream(up, 3, traceparent=f"00-{trace}-{secrets.token_hex(8)}-01")) == 3

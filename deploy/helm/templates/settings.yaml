@@ -2,6 +2,9 @@
 {{- if regexMatch "^-*(host|port|grpc.port|model(.path)?|device|redis.url|replica|.*.address)$" $flag }}
 {{- fail (printf "flags.%s is set by the chart" $flag) }}
 {{- end }}
+{{- if regexMatch "(?i)(api.key|secret|password)$" $flag }}
+{{- fail (printf "flags.%s would be in a ConfigMap: use existingSecret or env" $flag) }}
+{{- end }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
