@@ -100,9 +100,9 @@ def test_only_the_workers_image_has_torch(images):
 
 
 def test_every_dashboard_query_has_data(up):
-    # A rate needs a scrape before the traffic.
+    # A rate needs a scrape before the traffic, and a gateway's series begin once it has a model.
     wait_until(lambda: values(up, "sum(up)") == [len(SERVICES)], 60)
-    before = sum(values(up, "sglang:generation_tokens_total"))
+    before = sum(wait_until(lambda: values(up, "sglang:generation_tokens_total"), 60))
     with ThreadPoolExecutor(3) as clients:
         sent = sum(clients.map(lambda _: tokens_of(stream(up, 6)), range(6)))
     wait_until(lambda: sum(values(up, "sglang:generation_tokens_total")) == before + sent, 60)
