@@ -1,7 +1,7 @@
 """Compiles each new grammar once, in a process that the kernel ends if it takes too long.
 
 Run as a module, this is that process. Each line of its input and output is JSON: first where the
-vocabulary is, then a grammar, which is answered with its fault or an empty text.
+vocabulary is and the time limit, then a grammar, which is answered with its fault or an empty text.
 """
 
 import asyncio
@@ -32,7 +32,8 @@ _REMEMBERED = 16_384
 class Checker:
     def __init__(self, settings: Settings) -> None:
         """No process starts until it is needed."""
-        self._greeting = json.dumps({name: getattr(settings, name) for name in _SETTINGS}) + "\n"
+        where = {name: getattr(settings, name) for name in _SETTINGS}
+        self._greeting = json.dumps([where, CPU_SECONDS]) + "\n"
         self._verdicts: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
         self._idle: list[asyncio.subprocess.Process] = []
         self._turns = asyncio.Semaphore(_PROCESSES)
@@ -82,10 +83,10 @@ class Checker:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
-    settings = Settings(**json.loads(sys.stdin.buffer.readline()))
+    where, seconds = json.loads(sys.stdin.buffer.readline())
     vocabulary, fault = None, ""
     try:
-        vocabulary = load_vocabulary(settings)
+        vocabulary = load_vocabulary(Settings(**where))
     except (ValueError, KeyError, TypeError) as error:
         fault = f"this model's output cannot be constrained: {error!s:.300}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -93,7 +94,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     for line in sys.stdin.buffer:
         if vocabulary:
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             matcher = compile_grammar(vocabulary, json.loads(line))
             # Some faults show only in the first token that is not forced.
             matcher.consume_tokens(matcher.compute_ff_tokens())

@@ -1,7 +1,8 @@
 """GBNF, which SGLang calls EBNF, as llguidance's Lark.
 
 Rules that are not recursive become terminals, which are far quicker to follow. A grammar with no
-recursion is then one regular expression, and means exactly what it says.
+recursion is then one regular expression, and means exactly what it says. A rule that only repeats
+itself at its end, as `ws ::= (" " ws)?` does, is first made a loop.
 """
 
 import json
@@ -26,7 +27,7 @@ _CLASSES = {rf"\{letter}" for letter in "dDsSwW"}
 
 
 def to_lark(text: str) -> str:
-    rules = _read(text.removeprefix("\ufeff"))
+    rules = {name: _loop(name, body) for name, body in _read(text.removeprefix("\ufeff")).items()}
     uses = {
         name: {each[0] for each in body if each.lastgroup == "name"} for name, body in rules.items()
     }
@@ -57,6 +58,38 @@ def _read(text: str) -> dict[str, list[re.Match[str]]]:
             raise GrammarError(f"line {line} of the grammar {fault}: {text[at : at + 40]!r}")
         at = token.end()
     return rules
+
+
+def _loop(name: str, body: list[re.Match[str]]) -> list[re.Match[str]]:
+    """`a R | b` as `(a)* (b)`, if that leaves the rule R without its own name."""
+    words = [token[0] for token in body]
+    if name not in words:
+        return body
+    if words[-2:] == [name, "?"]:
+        words = [*words[:-1], "|", *_choices(words[:-2])[-1]]
+    elif words[0] == "(" and words[-2:] == [")", "?"]:
+        words = [*words[1:-2], "|"]
+    choices = _choices(words)
+    again = [" ".join(each[:-1]) for each in choices if each[-1:] == [name]]
+    last = [" ".join(each) for each in choices if each[-1:] != [name]]
+    if not last or len(again) != words.count(name):
+        return body
+    return _read(f"loop ::= ({' | '.join(again)})* ({' | '.join(last)})")["loop"]
+
+
+def _choices(words: list[str]) -> list[list[str]]:
+    """Words with a bracket that closes nothing are one choice, which is empty."""
+    choices: list[list[str]] = [[]]
+    depth = 0
+    for word in words:
+        depth += (word == "(") - (word == ")")
+        if depth < 0:
+            return [[]]
+        if word == "|" and not depth:
+            choices.append([])
+        else:
+            choices[-1].append(word)
+    return choices
 
 
 def _without_recursion(uses: dict[str, set[str]]) -> set[str]:

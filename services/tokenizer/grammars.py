@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -11,12 +12,15 @@ from llguidance import regex_to_lark
 from radixmesh.matchers import is_marker
 from radixmesh.mesh.v1.tokenizer_pb2 import Constraint
 from radixmesh.services.tokenizer.gbnf import to_lark
+from radixmesh.services.tokenizer.runs import longest_run
 from radixmesh.services.tokenizer.schemas import schema_grammar
 from radixmesh.services.tokenizer.templates import GrammarError
 
 Grammar = dict[str, Any]
 
 FREE_TEXT = "/(?s:.*)/"
+LONGEST_RUN = 16_384
+"""Of forced characters, which take a step some 30 ms to find."""
 _LARK_WORD = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#)[^\n]*|/(?:[^/\\]|\\.)+/|<[^<>\s]+>')
 
 
@@ -78,7 +82,17 @@ class Grammars:
 
 
 def serialize(grammars: list[Grammar]) -> str:
-    return json.dumps({"grammars": grammars}, separators=(",", ":"))
+    return _bounded(json.dumps({"grammars": grammars}, separators=(",", ":")))
+
+
+@lru_cache(64)
+def _bounded(text: str) -> str:
+    """One that might force too long a run forces nothing, and is followed by masks alone."""
+    grammars = json.loads(text)["grammars"]
+    if longest_run(grammars) <= LONGEST_RUN:
+        return text
+    lark = f'%llguidance {{"no_forcing": true}}\nstart: @{grammars[0]["name"]}'
+    return json.dumps({"grammars": [{"name": "unforced", "lark_grammar": lark}, *grammars]})
 
 
 class _Tags:

@@ -42,13 +42,20 @@ _PATTERNS = {
     "date-time": f"^{_DATE}T{_TIME}$",
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
 }
+_EMOJI = r"^[\u{1F300}-\u{1F320}\u{1F330}-\u{1F393}\u{1F400}-\u{1F4FD}\u{1F600}-\u{1F64F}]+$"
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LARGEST = 10**18
+"""llguidance can spell no bound that is much larger."""
 _SYNONYMS = {"ipvanyaddress": "ipv4", "url": "uri"}
 _MOST_MEMBERS = 8
 """Of an enum whose subsets are spelled out, for uniqueItems."""
 
 
 def schema_grammar(schema: object, name: str) -> dict[str, Any]:
-    """One of llguidance's grammars, which a Lark grammar beside it can name as @name."""
+    """One of llguidance's grammars, which a Lark grammar beside it can name as @name.
+
+    llguidance ignores its "sets": the keys of arrays whose items the worker must keep apart.
+    """
     if not isinstance(schema, dict | bool):
         raise GrammarError("a JSON Schema must be an object")
     root: Schema = {"allOf": [schema]} if isinstance(schema, bool) else _copy(schema, MAX_DEPTH)
@@ -57,13 +64,15 @@ def schema_grammar(schema: object, name: str) -> dict[str, Any]:
     for node in nodes:
         _mend_choices(node)
         _mend_string(node)
+        _mend_number(node)
+    sets = _take_sets(nodes)
     for node in nodes:
         _mend_set(node, root)
         _mend_object(node, root, may_close)
     options = root.get("x-guidance")
     indented = isinstance(options, dict) and options.get("whitespace_flexible") is True
     root["x-guidance"] = _INDENTED if indented else _ONE_LINE
-    return {"name": name, "json_schema": root}
+    return {"name": name, "json_schema": root} | ({"sets": sets} if sets else {})
 
 
 def _copy(value: Any, depth: int) -> Any:
@@ -122,8 +131,10 @@ def _mend_string(node: Schema) -> None:
     if not isinstance(form := node.get("format"), str):
         return
     # Zod spells these formats out with lookahead. It takes fewer addresses than the standard does.
-    if form == "email" and _looks_around(node):
+    if form == "email" and ("pattern" not in node or _looks_around(node)):
         node["pattern"] = _EMAIL
+    elif form == "emoji" and _looks_around(node):
+        node["pattern"] = _EMOJI
     elif form in ("duration", "hostname") and _looks_around(node):
         del node["pattern"]
     node["format"] = _SYNONYMS.get(form, form)
@@ -134,15 +145,58 @@ def _mend_string(node: Schema) -> None:
         del node["format"]  # as the standard says, one that is not known only describes
 
 
+def _mend_number(node: Schema) -> None:
+    """Such bounds are those of a type, as int64 or float32."""
+    for key, sign in _BOUNDS.items():
+        if isinstance(bound := node.get(key), int | float) and sign * bound > _LARGEST:
+            node[key] = sign * _LARGEST
+
+
+def _take_sets(nodes: list[Schema]) -> list[str]:
+    """The keys under which every array is a set of open-ended strings or integers."""
+    if not any("uniqueItems" in node for node in nodes):
+        return []
+    arrays: dict[str, list[Schema]] = {}
+    for node in nodes:
+        for key, value in _mapping(node.get("properties")).items():
+            choices = _mapping(value).get("anyOf")
+            for each in map(_mapping, choices if isinstance(choices, list) else [value]):
+                if each.get("type", "array") == "array":
+                    arrays.setdefault(key, []).append(each)
+    sets = [key for key, found in arrays.items() if all(map(_is_open_set, found))]
+    for key in sets:
+        for each in arrays[key]:
+            del each["uniqueItems"]
+    return sets
+
+
+def _mapping(value: object) -> Schema:
+    return value if isinstance(value, dict) else {}
+
+
+def _is_open_set(node: Schema) -> bool:
+    """Whether an item that has begun like an earlier one can go on another way."""
+    items = _mapping(node.get("items"))
+    return (
+        node.get("uniqueItems") is True
+        and "prefixItems" not in node
+        and items.get("type") in ("string", "integer")
+        and items.keys() <= {"type", "title", "description", "minLength", "maxLength", "minimum"}
+    )
+
+
 def _mend_set(node: Schema, root: Schema) -> None:
     if "uniqueItems" not in node:
         return
     if node.pop("uniqueItems") is not True or node.get("maxItems") in (0, 1):
         return
-    members = _resolved(node.get("items"), root).get("enum")
+    items = _resolved(node.get("items"), root)
+    members = _members(items) or items.get("enum")
     if not isinstance(members, list) or len(members) > _MOST_MEMBERS or "enum" in node:
-        wanted = f"an enum of at most {_MOST_MEMBERS} values: use a list in place of a set"
-        raise GrammarError(f"uniqueItems can be enforced only for {wanted}")
+        raise GrammarError(
+            f"uniqueItems can be enforced only for an enum of at most {_MOST_MEMBERS} values, or a "
+            "property's plain strings or integers: use a list in place of a set"
+        )
     members = [each for index, each in enumerate(members) if each not in members[:index]]
     sizes = range(len(members) + 1)
     node["enum"] = [list(subset) for size in sizes for subset in combinations(members, size)]
@@ -176,14 +230,26 @@ def _mend_object(node: Schema, root: Schema, may_close: bool) -> None:
 
 
 def _keys(rule: Schema, values: object) -> Schema | None:
+    if (keys := _members(rule)) and all(isinstance(key, str) for key in keys):
+        return {"properties": dict.fromkeys(keys, values)}
     match rule:
-        case {"enum": [*keys], **rest} if not rest and all(isinstance(key, str) for key in keys):
-            return {"properties": dict.fromkeys(keys, values)}
-        case {"pattern": str(pattern), **rest} if not rest:
+        case {"pattern": str(pattern), **rest} if rest.keys() <= {"format"}:
             return {"patternProperties": {pattern: values}}
         case {"format": "uuid", **rest} if not rest:
             return {"patternProperties": {_UUID % "[1-8]": values}}
     if rule.keys() <= {"minLength", "maxLength"}:
         lengths = f"{rule.get('minLength', 0)},{rule.get('maxLength', '')}"
         return {"patternProperties": {rf"^[\s\S]{{{lengths}}}$": values}}
+    return None
+
+
+def _members(rule: Schema) -> list[Any] | None:
+    """All that it allows, if it only lists them."""
+    match {key: value for key, value in rule.items() if key != "type" or value == "boolean"}:
+        case {"enum": [*members], **rest} if not rest:
+            return members
+        case {"const": member, **rest} if not rest:
+            return [member]
+        case {"type": "boolean", **rest} if not rest:
+            return [False, True]
     return None

@@ -1,11 +1,14 @@
 """What each kind of constraint accepts, once it is translated."""
 
+import asyncio
 import json
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from radixmesh.matchers import compile_grammar, load_vocabulary
+from radixmesh.services.tokenizer import checker
+from radixmesh.services.tokenizer.gbnf import to_lark
 from radixmesh.services.tokenizer.templates import GrammarError
 from radixmesh.settings import Settings
 from tests.guides.conftest import CALL, END
@@ -32,9 +35,12 @@ def schema(**fields):
 
 
 @pytest.fixture(scope="module")
-def accepts(folder, grammar):
-    vocabulary = load_vocabulary(Settings(str(folder)), 304, [END])
+def vocabulary(folder):
+    return load_vocabulary(Settings(str(folder)), 304, [END])
 
+
+@pytest.fixture(scope="module")
+def accepts(vocabulary, grammar):
     def accepts(kind, text):
         """A $ stands for the marker <call>."""
         matcher = compile_grammar(vocabulary, grammar(**kind))
@@ -64,6 +70,12 @@ def accepts(folder, grammar):
             ["Ba", "]a", "-a", "/a", "a"],
         ),
         ({"gbnf": 'root ::= ws "a" root | ws\nws ::= | " "'}, ["", " a aa "], ["  a"]),
+        (
+            {"gbnf": 'root ::= "(" ws root ")" | s\nws ::= ([ ] ws)?\ns ::= "a" | "b" s | "c" s?'},
+            ["(  (bbca))", "c", "(cc)"],
+            ["b", "( )", "ac"],
+        ),
+        ({"gbnf": 'root ::= ("a") | ("b" root)?'}, ["", "bba", "b"], ["ab"]),
         ({"lark": 'start: "<call>" <call> /<call>/ // <call>'}, ["<call>$<call>"], ["$$$"]),
         (
             {"structural_tag": json.dumps(TAGS)},
@@ -122,6 +134,63 @@ def test_a_constraint_means_what_it_says(accepts, kind, good, bad):
 def test_a_malformed_constraint_is_refused_with_its_cause(grammar, kind, cause):
     with pytest.raises(GrammarError, match=cause):
         grammar(**kind)
+
+
+LONG = {"const": "word " * 200}
+TREE = {"type": "object", "properties": {"k": {"type": "array", "items": {"$ref": "#"}}}}
+DOUBLING = {f"d{n}": {"prefixItems": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "forces"),
+    [
+        ({"regex": r"(a\{[|(]\p{L}{9}|b{999}){9}(c{99}){0,999}"}, True),
+        ({"regex": "((c{99}){99}|d){99}"}, False),
+        ({"regex": "((c{999})[[a])]){999}"}, False),
+        ({"lark": 'start: x{99} // {999}\nx: "c"\n  | /c{99}/'}, True),
+        ({"lark": 'start: x{999}\nx: "c"\n  | /c{99}/'}, False),
+        ({"lark": 'start: x ~ 999\nx: "c"'}, False),
+        ({"gbnf": 'root ::= "(" root ")" | "a"'}, False),
+        ({"structural_tag": json.dumps(TAGS)}, True),
+        (tag("json_schema", json_schema={"items": LONG, "minItems": 99}), False),
+        (schema(items=LONG, minItems=9, maxItems=99), True),
+        (schema(allOf=[{"items": LONG}, {"minItems": 99}]), False),
+        (schema(additionalProperties=LONG, required=[*map(str, range(99))]), False),
+        (schema(**TREE), True),
+        (schema(properties={"a": {"$ref": "#"}}), False),
+        (schema(**{"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d40": {}}}), False),
+    ],
+)
+def test_a_grammar_that_might_force_a_huge_run_forces_nothing(grammar, kind, forces):
+    assert ("no_forcing" not in grammar(**kind)) == forces
+
+
+def test_such_a_grammar_is_still_enforced(vocabulary, grammar):
+    matcher = compile_grammar(vocabulary, grammar(regex="((c{99}){99}){99}"))
+    assert not matcher.compute_ff_tokens()
+    assert [n for n, bias in enumerate(matcher.compute_logit_bias()) if bias] == [ord("c")]
+
+
+def test_a_rule_that_repeats_itself_becomes_a_terminal():
+    assert to_lark('root ::= ("a" root)?') == 'start: T0_ROOT\nT0_ROOT: ( "a" ) * ( "" )'
+
+
+def test_the_checker_ends_a_costly_compilation_and_a_long_wait(folder, grammar, monkeypatch):
+    monkeypatch.setattr(checker, "_PROCESSES", 1)
+    monkeypatch.setattr(checker, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(checker, "CPU_SECONDS", 0.1)
+    costly = grammar(**schema(properties={f"k{n}": NUMBER for n in range(3000)}))
+
+    async def run():
+        judge = checker.Checker(Settings(str(folder)))
+        checks = map(judge.check, [costly, costly, plain := grammar(regex="a")])
+        *killed, waited = await asyncio.gather(*checks, return_exceptions=True)
+        assert [str(each).endswith("takes over 0.1 s") for each in killed] == [True, True]
+        assert type(waited) is TimeoutError
+        await judge.check(plain)
+        await judge._idle.pop().communicate(b"")
+
+    asyncio.run(run())
 
 
 def test_forced_text_is_spelled_exactly_by_a_sentencepiece_vocabulary(tmp_path, grammar):

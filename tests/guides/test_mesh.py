@@ -123,7 +123,15 @@ def test_limits_and_stops_cut_a_forced_run(client):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "[Uu]nsatisfiable"),
         ({"regex": "[a-z"}, "unclosed"),
         ({"regex": "(?=a)b"}, "look"),
-        ({"regex": "((a{999}){999}){999}"}, "too costly|[Tt]oo many|limit"),
+        (
+            {
+                "json_schema": {
+                    "type": "object",
+                    "properties": dict.fromkeys(map(str, range(600)), True),
+                }
+            },
+            "max is 2000",
+        ),
         ({"regex": "a" * 600_000}, "524288 bytes"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "send one"),
         ({"ebnf": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000}, "deep|nest"),
@@ -144,7 +152,7 @@ def test_a_bad_request_gets_a_400_with_its_cause_each_time(mesh, params, cause):
 def test_a_failure_in_mid_stream_is_an_error(client):
     seen = []
     with pytest.raises(InvalidRequestError, match="cannot be followed"):
-        seen.extend(client.stream([1], regex="[ab]{9}[^\\s\\S]|[ab]{9}((c{999}){999}){999}"))
+        seen.extend(client.stream([1], lark='start: /[ab]{9}/ "c" /[^\\s\\S]/'))
     assert len("".join(chunk.text for chunk in seen)) >= 8
     assert not any(chunk.finish_reason for chunk in seen)
 

@@ -97,6 +97,10 @@ PYDANTIC = [
     dict[Annotated[str, pydantic.Field(pattern="^k[0-9]$")], int],
     dict[Annotated[str, pydantic.Field(max_length=3)], int],
     set[Colour],
+    set[bool],
+    pydantic.create_model("Tagged", tags=(set[str] | None, ...), ids=(frozenset[int], ...)),
+    dict[Literal["a"], int],
+    Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)],
     Annotated[decimal.Decimal, pydantic.WithJsonSchema(DECIMAL)],
     datetime.date,
     uuid.UUID,
@@ -112,6 +116,11 @@ ZOD = [
     {"type": "integer", "minimum": -SAFE, "maximum": SAFE},
     {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w'+.-]+@[a-zA-Z0-9.-]+$"},
     {"type": "string", "format": "duration", "pattern": r"^P(?=\d|T\d)[\dYMWDTHS]+$"},
+    {"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38},
+    {
+        "type": "object",
+        "propertyNames": {"type": "string", "format": "cuid2", "pattern": "^[0-9]$"},
+    },
     {"type": "string", "format": "starts_with", "pattern": "^a.*"},
     {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}},
     {

@@ -2,15 +2,20 @@
 
 import json
 import re
+import threading
+from concurrent.futures import wait
 from functools import partial
+from typing import Annotated
 
+import pydantic
 import pytest
 import torch
 
 from radixmesh.matchers import compile_grammar, load_vocabulary
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.services.scheduler import pacing
-from radixmesh.services.worker.guides import library
+from radixmesh.services.worker.guides import library, workbench
+from radixmesh.services.worker.guides.lanes import Lanes
 from radixmesh.settings import Settings
 from tests.guides.conftest import END, THINK, THOUGHT
 from tests.support import replica as support
@@ -108,22 +113,66 @@ def test_the_end_is_held_off_only_while_the_grammar_allows_more(replica, grammar
 def test_a_grammar_that_fails_later_fails_only_its_sequence(replica, grammar):
     good = order([1], 30, guide={"grammar": grammar(regex="[a-z]{9}")})
     (alone,) = replica.run(good)
+    empty = Annotated[str, pydantic.Field(max_length=0)]
+    pair = Annotated[set[empty], pydantic.Field(min_length=2)]
+    twice = pydantic.create_model("Twice", a=bool, b=pair).model_json_schema()
     answers = replica.run(
         order([1], 30, guide={"grammar": grammar(lark='start: /[ab]{2}/ "c" /[^\\s\\S]/')}),
-        order([1], 30, guide={"grammar": grammar(regex="[ab]{2}((c{999}){999}){999}")}),
-        order([1], 30, guide={"grammar": grammar(lark='start: /[ab]/ on\non: "c" on')}),
+        order([1], 30, guide={"grammar": grammar(json_schema=json.dumps(twice))}),
         order([1], 30, guide=good.guide, output=b"\0\0\0\0"),
         good,
         may_fail=True,
     )
-    assert [each.ended.reason for each in answers[:4]] == [
-        *[pb.END_REASON_GUIDE_FAILED] * 3,
+    assert [each.ended.reason for each in answers[:3]] == [
+        *[pb.END_REASON_GUIDE_FAILED] * 2,
         pb.END_REASON_INVALID,
     ]
-    assert not any(END in each.tokens for each in answers[:4])
-    assert answers[4].tokens == alone.tokens
-    (again,) = replica.run(answers[1].order, may_fail=True)
-    assert (again.tokens, again.ended.message) == ([], answers[1].ended.message)
+    assert not any(END in each.tokens for each in answers[:3])
+    assert answers[3].tokens == alone.tokens
+
+
+def test_the_sequence_whose_masks_are_slow_is_ended(replica, grammar, monkeypatch):
+    monkeypatch.setattr(workbench, "MASK_SECONDS", 0.002)
+    monkeypatch.setattr(workbench, "OVERTIME_SECONDS", 0.03)
+    monkeypatch.setattr(workbench, "_TIMED_SHARE", 1)
+    ambiguous = grammar(lark="start: e\ne: e e | /[a-z ]/")
+    slow, quick = replica.run(
+        order([1], 900, guide={"grammar": ambiguous, "ignore_eos": True}),
+        order([1], 900, guide={"grammar": grammar(regex="[a-z]{150}")}),
+        may_fail=True,
+    )
+    assert "too costly" in slow.ended.message
+    assert (len(quick.tokens), quick.tokens[-1]) == (151, END)
+
+
+def test_a_cheap_grammar_passes_the_queue_of_a_costly_one():
+    lanes, gate, done = Lanes(1), threading.Event(), []
+
+    def job(name):
+        gate.wait()
+        done.append(name)
+        return sum(range(1_000_000 * (name == "costly")))
+
+    futures = [lanes.submit(name, partial(job, name)) for name in ["costly"] * 3 + ["cheap"] * 2]
+    gate.set()
+    wait(futures)
+    assert done == ["costly", "cheap", "cheap", "costly", "costly"]
+
+
+def test_a_set_gets_no_item_twice_and_a_list_may(replica, tokenizer, grammar):
+    class Lists(pydantic.BaseModel):
+        größen: set[str] = pydantic.Field(min_length=4)
+        numbers: set[int] = pydantic.Field(min_length=3)
+        plain: list[str] = pydantic.Field(min_length=2)
+
+    guide = {"grammar": grammar(json_schema=json.dumps(Lists.model_json_schema()))}
+    liked = dict(zip(b'"],1[a', range(100, 0, -15), strict=False))
+    (answer,) = replica.run(order([1], 99, guide=guide, logit_bias=liked, temperature=0))
+    assert answer.tokens[-1] == END
+    strings, numbers, plain = json.loads(tokenizer.decode(answer.tokens)).values()
+    assert (len(set(strings)), numbers, plain) == (4, [1, 11, 111], [""] * 2)
+    for kept in 15, 24, 45:
+        assert replica.run(answer.continued(kept))[0].tokens == answer.tokens[kept:]
 
 
 @pytest.mark.parametrize(("size", "window"), [(1, 3), (2, 50), (3, 9)])

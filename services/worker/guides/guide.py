@@ -12,15 +12,10 @@ from radixmesh.arrays import Ints, unpack
 from radixmesh.matchers import complaint
 from radixmesh.mesh.v1.common_pb2 import NoRepeat
 from radixmesh.mesh.v1.worker_pb2 import Preparation
+from radixmesh.services.worker.guides.sets import Sets
 
 Processor = Callable[[Sequence[int], Sequence[int], Tensor], None]
 """Takes the prompt's ids and the output's so far, and changes a row of logits in place."""
-
-LONGEST_RUN = 32_768
-"""Of forced tokens. Finding a longer one can hold up a step for most of a second."""
-_TOO_LONG = f"the constraint cannot be followed: it can force over {LONGEST_RUN} tokens in a row"
-_costly: deque[int] = deque(maxlen=256)
-"""Hashes of the grammars that did so, lest each of their sequences does it again."""
 
 
 class Budget:
@@ -55,7 +50,11 @@ class Guide:
     """Its matcher is ahead of the output by the tokens in `forced`."""
 
     def __init__(
-        self, preparation: Preparation, vocabulary: LLTokenizer | None, matcher: LLMatcher | None
+        self,
+        preparation: Preparation,
+        vocabulary: LLTokenizer | None,
+        matcher: LLMatcher | None,
+        sets: list[str],
     ) -> None:
         wanted = preparation.guide
         self.matcher = matcher
@@ -66,9 +65,10 @@ class Guide:
         self.over = False
         """It has ended or failed. Steps in flight still draw for it, to no purpose."""
         self.slot = -1
+        self.overtime = 0.0
+        """CPU seconds by which its masks were seen to pass their limit."""
         self._prompt = array("i", preparation.prompt)
         self._output = array("i")
-        self._grammar_hash = hash(wanted.grammar)
         self._budget = None
         if vocabulary and wanted.HasField("thinking"):
             self._budget = Budget(preparation, vocabulary)
@@ -76,7 +76,8 @@ class Guide:
         self._ends: list[int] = []
         self._stops: list[int] = []
         self._least = 0
-        self.amends_masks = bool(self._no_repeat)
+        self._sets = Sets(sets, vocabulary) if vocabulary and sets else None
+        self.amends_masks = bool(self._no_repeat or self._sets)
         if vocabulary and matcher:
             self._stops = [t for t in preparation.stop_token_ids if 0 <= t < vocabulary.vocab_size]
             markers = [token for token in self._stops if vocabulary.is_special_token(token)]
@@ -121,6 +122,8 @@ class Guide:
         """Change the grammar's mask. A ban gives way where it would leave no token."""
         if self._ends and words[self._ends[0] >> 5] >> (self._ends[0] & 31) & 1:
             np.bitwise_or.at(words, *_places(self._ends))
+        if self._sets:
+            _ban(words, self._sets.banned())
         if len(self._output) < self._least:
             _ban(words, self._ends + self._stops)
         if self._no_repeat:
@@ -145,22 +148,19 @@ class Guide:
         self._output.fromlist(tokens)
         if self._budget:
             self._budget.see(tokens)
+        if self._sets and not self._sets.see(tokens):
+            self.fail("the constraint cannot be followed: an item came twice, despite uniqueItems")
         if self.matcher and not self.matcher.consume_tokens(tokens):
             self.fail(f"the constraint cannot be followed: {complaint(self.matcher)}")
 
     def _look_ahead(self) -> None:
-        if self._grammar_hash in _costly:
-            self.fail(_TOO_LONG)
         if self.over:
             return
         run = self._budget.closing() if self._budget else []
         # Inside a character, a grammar takes the end of the reasoning only a token later.
         if self.matcher and (not run or self.matcher.validate_tokens(run) < len(run)):
             run = self.matcher.compute_ff_tokens()
-        if len(run) > LONGEST_RUN:
-            _costly.append(self._grammar_hash)
-            self.fail(_TOO_LONG)
-        elif run:
+        if run:
             self.forced += run
             self._advance(run)
 

@@ -33,6 +33,7 @@ class Compiled:
 
     grammar: str
     matcher: LLMatcher
+    sets: list[str]
     tokens: int = 0
 
 
@@ -65,7 +66,9 @@ class Library:
 
     def compile(self, grammar: str) -> Compiled:
         assert self.vocabulary
-        return Compiled(grammar, compile_grammar(self.vocabulary, grammar))
+        parts = json.loads(grammar)["grammars"] if '"sets":' in grammar else ()
+        sets = [key for part in parts for key in part.get("sets", ())]
+        return Compiled(grammar, compile_grammar(self.vocabulary, grammar), sets)
 
     def give_back(self, compiled: Compiled, tokens: int) -> None:
         compiled.tokens += tokens

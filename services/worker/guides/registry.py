@@ -1,18 +1,19 @@
 """An epoch's guides, from their preparation until the scheduler forgets them."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
-import torch
-from llguidance import LLExecutor
 
 from radixmesh.arrays import ADVANCE, unpack
 from radixmesh.matchers import complaint
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Plan, Preparation, Prepared
 from radixmesh.services.worker.guides.guide import Guide
+from radixmesh.services.worker.guides.lanes import Lanes
 from radixmesh.services.worker.guides.library import Compiled, Library
-from radixmesh.services.worker.guides.turn import Turn, Workbench
+from radixmesh.services.worker.guides.turn import Turn
+from radixmesh.services.worker.guides.workbench import Workbench
 from radixmesh.services.worker.slots import Jumps, Step
 
 _THREADS = 4
@@ -21,13 +22,8 @@ _THREADS = 4
 class Guides:
     def __init__(self, library: Library, info: ModelInfo, capacity: Capacity) -> None:
         self._library, self._max_rows = library, capacity.max_feed_tokens
-        self._threads = ThreadPoolExecutor(_THREADS, "guides")
-        words = -(-info.vocab_size // 32)
-        bits = torch.empty(
-            capacity.num_slots, words, dtype=torch.int32, pin_memory=info.device == "cuda"
-        )
-        everything = np.packbits(np.arange(32 * words) < info.vocab_size, bitorder="little")
-        self._bench = Workbench(bits, everything.view(np.int32), LLExecutor())
+        self._threads = Lanes[Prepared](_THREADS)
+        self._bench = Workbench(info, capacity.num_slots)
         self.reset()
 
     def reset(self) -> None:
@@ -40,7 +36,8 @@ class Guides:
         wanted = preparation.guide
         compiled = self._library.borrow(wanted.grammar)
         if preparation.output or wanted.processors or (wanted.grammar and not compiled):
-            return self._threads.submit(self._prepare, preparation, compiled, self.prepared)
+            job = partial(self._prepare, preparation, compiled, self.prepared)
+            return self._threads.submit(wanted.grammar, job)
         return self._prepare(preparation, compiled, self.prepared)
 
     def forget(self, guide_id: int) -> None:
@@ -92,7 +89,7 @@ class Guides:
                 answer.error = f"the constraint cannot be used: {complaint(compiled.matcher)}"
                 return answer
         matcher = compiled.matcher.deep_copy() if compiled else None
-        guide = Guide(preparation, library.vocabulary, matcher)
+        guide = Guide(preparation, library.vocabulary, matcher, compiled.sets if compiled else [])
         for each in wanted.processors:
             try:
                 processor = library.make_processor(each.name, each.params_json)

@@ -1,26 +1,16 @@
 """What the guides do in one step: masks before the draw, and the result after it."""
 
 import time
-from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor
-from torch import Tensor
 
 from radixmesh.arrays import Ints, pack, unpack
 from radixmesh.kernels.draws import UNMASKED
 from radixmesh.mesh.v1.worker_pb2 import Result
 from radixmesh.services.worker.backends import Masks
 from radixmesh.services.worker.guides.guide import Guide
+from radixmesh.services.worker.guides.workbench import Workbench
 from radixmesh.services.worker.slots import Jumps, Step
-
-
-class Workbench(NamedTuple):
-    bits: Tensor
-    """[slots, words] on the host. Masks are made once the step before has ended, and read them."""
-    everything: Ints
-    """The mask that allows every token."""
-    executor: LLExecutor
 
 
 class Turn:
@@ -38,8 +28,7 @@ class Turn:
 
     def make_masks(self) -> None:
         """Call this once the guides have every earlier draw."""
-        began, (bits, everything, executor) = time.perf_counter(), self._bench
-        codes = self._codes
+        began, codes = time.perf_counter(), self._codes
         masked: list[Guide] = []
         for span, guide in self._guides.items():
             if guide.forced:
@@ -51,13 +40,7 @@ class Turn:
                     masked.append(guide)
                 if guide.processors:
                     self.processed.append((span, guide))
-        if matchers := [(each.matcher, at) for at, each in enumerate(masked) if each.matcher]:
-            executor.unsafe_compute_mask_ptr(matchers, bits.data_ptr(), bits[0].nbytes, len(bits))
-        for guide, words in zip(masked, bits.numpy(), strict=False):
-            if not guide.matcher:
-                words[:] = everything
-            if guide.amends_masks:
-                guide.amend(words)
+        self._bench.fill(masked)
         self._seconds += time.perf_counter() - began
 
     def masks(self, rows: Ints) -> Masks:
