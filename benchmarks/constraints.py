@@ -104,7 +104,7 @@ def form_schema(words: list[str], tokens: int) -> dict[str, object]:
     rng, fields = random.Random(0), {}
     for index in range(max(tokens // 23, 1)):
         key = "".join(f" {word}" for word in rng.sample(words, 13 - index * 4 % 9))
-        fields[key] = text(rng.randint(42, 87))
+        fields[key] = text(rng.randint(45, 90))
     return closed(fields)
 
 

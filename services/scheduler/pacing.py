@@ -29,7 +29,9 @@ class Pacer:
             self.depth = 1
         else:
             delay = ROUND_TRIP_SECONDS + guide_seconds
-            self.depth = min(2 + int(delay / max(busy_seconds, 1e-6)), MAX_DEPTH)
+            # Guides hold a result back for most of the next step, and unevenly.
+            least = 3 if guide_seconds and not self._on_cpu else 2
+            self.depth = min(max(2 + int(delay / max(busy_seconds, 1e-6)), least), MAX_DEPTH)
 
     def gather(self, tokens: int, now: float) -> None:
         """A step has just left for an idle device, and may be the head of a burst.

@@ -9,6 +9,7 @@ from radixmesh.arrays import ADVANCE, unpack
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Result
+from radixmesh.services.scheduler.pacing import Pacer
 from radixmesh.services.scheduler.sequence import ProtocolError
 from tests.scheduler.fake_worker import VOCABULARY, capacity, expected_output
 from tests.scheduler.simulator import Rig, order
@@ -216,6 +217,13 @@ def test_run_ahead_follows_the_length_of_a_step(busy_seconds, options, depth):
     rig.submit(order(1, [1], 50))
     rig.step(9)
     assert len(rig.in_flight) == depth
+
+
+@pytest.mark.parametrize(("on_cpu", "depth"), [(False, 3), (True, 2)])
+def test_guides_keep_a_gpu_one_more_step_ahead(on_cpu, depth):
+    pacer = Pacer(overlap=True, on_cpu=on_cpu)
+    pacer.observe(64, busy_seconds=0.008, guide_seconds=0.003)
+    assert pacer.depth == depth
 
 
 def test_the_first_plan_leaves_at_once_and_the_second_waits_for_the_burst():
