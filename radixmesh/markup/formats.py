@@ -40,6 +40,8 @@ class CallFormat:
     inner: tuple[str, ...] = ()
     """The markers in `lead`."""
     pythonic: bool = False
+    ends_reasoning: bool = False
+    """The opener's token does, as the model may call before it has closed the block."""
 
     sign: str
     """A pattern that tells this format in a chat template's rendering of a call to `probe`."""
@@ -93,7 +95,7 @@ CALL_FORMATS = {
         tail="}\n</tool_call>",
         between="\n<tool_call>",
         result="<tool_response>\nTEXT\n</tool_response>",
-        fillers=("</tool_call>",),
+        fillers=("}", "</tool_call>"),
         sign=r'<tool_call>\s*\{\s*"name":\s*"probe"',
     ),
     "llama3": CallFormat(
@@ -102,7 +104,7 @@ CALL_FORMATS = {
         head='{"name": "NAME", "parameters": ',
         tail="}",
         between="; ",
-        fillers=(";",),
+        fillers=("}", ";"),
         sign=r'\{"name": "probe", "parameters":',
     ),
     "mistral": _MISTRAL,
@@ -140,10 +142,11 @@ CALL_FORMATS = {
         last="<|tool_calls_section_end|>",
         result="## Return of ID\nTEXT",
         id="functions.NAME:NUMBER",
-        lead=rf"(?:<\|tool_call_begin\|>)?\s*(?:functions\.)?(?P<name>{NAME}):\d+\s*"
+        lead=rf"(?:<\|tool_call_begin\|>)?\s*(?:functions\.)?(?P<name>{NAME}):\w+\s*"
         r"<\|tool_call_argument_begin\|>",
         openers=("<|tool_call_begin|>",),
-        fillers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
+        fillers=("<|tool_call_end|>", "<|tool_calls_section_end|>", "</think>"),
+        ends_reasoning=True,
         inner=("<|tool_call_argument_begin|>",),
         sign=r"<\|tool_calls_section_begin\|>",
     ),

@@ -18,6 +18,7 @@ from radixmesh.mesh.v1.common_pb2 import Markup
 _BRACE = re.compile(r"\{")
 _NEWLINES = re.compile(r"\n*")
 _SPACE_OR_COMMA = re.compile(r"[\s,]*")
+_BRACES = re.compile(r"\{*")
 _AFTER_NAME = re.compile(r"[^\w.:/-]")
 _ARGUMENT_KEYS = "arguments", "parameters"
 _MESSAGE = re.compile(re.escape(formats.HARMONY_MESSAGE))
@@ -50,6 +51,9 @@ class Parser:
         self._markup = Markup.FromString(markup.SerializeToString())  # a part keeps its frame alive
         self._names = frozenset(markup.tool_names)
         self._format = CALL_FORMATS.get(markup.call_format)
+        self._reasoning_ends: tuple[str, ...] = (THINK.end,)
+        if self._format and self._format.ends_reasoning and self._format.opener in token_markers:
+            self._reasoning_ends += (self._format.opener,)
         self._tokens = 0
         self._thinking = False
         self._cut = False
@@ -102,7 +106,11 @@ class Parser:
                 yield from reader.span(_NEWLINES)
         if not self._thinking:
             return
-        end = yield from reader.until((THINK.end,), self._reasoning)
+        end = yield from reader.until(self._reasoning_ends, self._reasoning)
+        if self._format and end == self._format.opener:
+            self._thinking = False
+            self._space.clear()
+            return (yield from self._calls(self._format, end))
         if inline:
             self._text(end)
         else:
@@ -206,7 +214,7 @@ class Parser:
         """The name and the arguments may come in either order, and with an id or a type."""
         reader, name, begun = self.reader, "", False
         early: list[str] = []
-        reader.step()
+        yield from reader.span(_BRACES)  # Qwen2.5's first template taught it to double them
         while not self.done:
             yield from reader.span(_SPACE_OR_COMMA)
             if (yield from reader.peek()) != '"':

@@ -5,7 +5,7 @@ import zlib
 
 from radixmesh.markup.parser import Parser
 from radixmesh.mesh.v1.detokenizer_pb2 import TextChunk, TextSequence
-from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_STOP_TOKEN
+from radixmesh.mesh.v1.scheduler_pb2 import END_REASON_STOP_STRING, END_REASON_STOP_TOKEN
 from radixmesh.services.detokenizer.pieces import Pieces
 from radixmesh.services.detokenizer.text import Stops, TextStream
 from radixmesh.v1.inference_pb2 import Delta, ToolCallDelta
@@ -53,8 +53,10 @@ class Parsed:
         parser = self._parser
         if chunk.HasField("ended"):
             by_itself = parser.done or chunk.ended.reason == END_REASON_STOP_TOKEN
+            # Some templates end a turn with a stop string, and some clients end a call with one.
+            stopped = by_itself or chunk.ended.reason == END_REASON_STOP_STRING
             parser.finish(self.stream.finish(), cut=not by_itself)
-            chunk.called_tools = by_itself and 0 < parser.calls == parser.whole_calls
+            chunk.called_tools = stopped and 0 < parser.calls == parser.whole_calls
         if self._replayed:
             chunk.replayed_deltas.extend(self._replayed)
             self._replayed = []

@@ -109,6 +109,8 @@ def test_a_call_to_an_undeclared_tool_stays_text(form):
         ("qwen25", r'<tool_call>{"name":"tide","arguments":"{\"a\":1}"}</tool_call>', {"a": 1}),
         ("qwen25", '<tool_call>{"name":"tide","arguments":null}</tool_call>', {}),
         ("qwen25", '<tool_call>{"name":"tide"}</tool_call>\n', {}),
+        ("qwen25", '<tool_call>\n{{"name":"tide","arguments":{"a":1}}}\n</tool_call>', {"a": 1}),
+        ("llama3", '{"name":"tide","parameters":{"a":1}}}', {"a": 1}),
         ("llama3", '\n{"type":"function","name":"tide","parameters":{"a":1}}', {"a": 1}),
         ("mistral", '[TOOL_CALLS][{"name":"tide","arguments":{"a":1},"id":"abcdefghi"}]', {"a": 1}),
         ("mistral", '[TOOL_CALLS]tide[CALL_ID]abcdefghi[ARGS]{"a":1}', {"a": 1}),
@@ -162,6 +164,21 @@ def test_a_stop_string_cuts_a_call_like_any_text():
     answer = Model("qwen25", stops=['"days"']).says(WRITTEN["qwen25"])
     place = json.dumps(TIDE["place"], ensure_ascii=False)
     assert (answer.calls, answer.finish) == ([("tide", f'{{"place": {place}, ')], "stop")
+
+
+def test_a_stop_string_after_whole_calls_ends_a_turn_that_called():
+    answer = Model("qwen25", stops=["\nUser:"]).says(WRITTEN["qwen25"] + "\nUser: Hi")
+    assert (answer.parsed_calls, answer.text, answer.finish) == (CALLS, "", "tool_calls")
+
+
+@pytest.mark.parametrize("closing", ["", "</think>"])
+def test_only_kimi_calls_from_within_its_reasoning(closing):
+    def said(form):
+        return Model(form, reasoning_format="qwen3").says(f"<think>Hm. {WRITTEN[form]}{closing}")
+
+    kimi, qwen = said("kimi_k2"), said("qwen25")
+    assert (kimi.reasoning, kimi.text, kimi.parsed_calls) == ("Hm.", "", CALLS)
+    assert (qwen.reasoning, qwen.calls) == (f"Hm. {WRITTEN['qwen25']}", [])
 
 
 def test_a_marker_that_has_a_token_is_text_when_spelled():
