@@ -87,7 +87,7 @@ class _Frame:
         calls, opener = self._calls(form), self._literal(form.opener)
         is_token = self._grammars.names_marker(form.opener)
         if self._has_body:
-            return f"@body | {opener} {calls}"
+            return f"@body | {opener} {calls}" + f" | {calls}" * bool(form.bare)
         if self._markup.call_required:
             return f"{opener} {calls}" if not form.bare else f"{f'{opener}? ' * is_token}{calls}"
         # A text may not begin as a call without its opener does.
@@ -107,10 +107,15 @@ class _Frame:
         calls = []
         for name, schema in self._schemas.items():
             parts = (fill(part, NAME=name) for part in (opener + form.head).split("NUMBER"))
-            head = " /[0-9]{1,4}/ ".join(map(self._literal, parts))
+            # The lexer never goes back, so a head that begins as the body may needs JSON's words.
+            literal = self._json_words if form.bare == "{" and self._has_body else self._literal
+            head = " /[0-9]{1,4}/ ".join(map(literal, parts))
             arguments = self._keywords(name, schema) if form.pythonic else self._json(schema)
             calls.append(f"{head} {arguments}")
         return self._rule(f"({' | '.join(calls)}) {self._literal(form.tail) if form.tail else ''}")
+
+    def _json_words(self, text: str) -> str:
+        return " ".join(map(self._literal, re.split(r'("[^"]*")', text)))
 
     def _keywords(self, name: str, schema: Schema) -> str:
         properties, required = schema.get("properties", {}), schema.get("required", [])

@@ -137,6 +137,17 @@ def test_with_a_constraint_the_answer_meets_it_or_calls(constrained, form, speci
     assert {answer.finish for answer in answers} == {"stop", "tool_calls"}
 
 
+@pytest.mark.parametrize(
+    ("form", "call"), [("llama3", '{"name": "moon", "parameters": {}}'), ("pythonic", "[moon()]")]
+)
+def test_a_call_needs_no_opener_beside_a_constraint_that_begins_alike(constrained, form, call):
+    named = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    schema = json.dumps({"anyOf": [named, {"type": "array", "items": {"type": "boolean"}}]})
+    model = constrained(form, False, constraint=Constraint(json_schema=schema))
+    assert all(map(model.allows, [call, '{"name": "moonlight"}', '{"name": "Ann"}', "[true]"]))
+    assert not model.allows(call.replace("moon", "sun"))
+
+
 @either_vocabulary
 def test_a_constraint_begins_after_the_reasoning(constrained, special):
     def model(position):
