@@ -1,6 +1,7 @@
 """The tools that a chat offers, whatever its protocol."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -20,6 +21,8 @@ class Function(msgspec.Struct):
     description: str
     parameters: dict[str, Any]
     strict: bool
+    allowed: bool = True
+    """If not, the model is still shown it, so that the prompt stays the same."""
 
 
 class Tools(msgspec.Struct):
@@ -28,6 +31,8 @@ class Tools(msgspec.Struct):
     name: str | None
     """Of the one that must be called."""
     parallel: bool
+    allowed: Sequence[str] = ()
+    """If there are any, only these may be called."""
 
 
 def check_tool_count(count: int, param: str) -> None:
@@ -49,12 +54,15 @@ def write_tools(
         kind = function.parameters.get("type", "object")
         if "object" not in (kind if isinstance(kind, list) else [kind]):
             raise invalid(param, "needs parameters of the type 'object'")
-    if tools.name is not None and tools.name not in names:
-        raise invalid(choice_param, f"names {tools.name[:200]!r}, which is not in tools")
+    allowed = set(tools.allowed) if tools.name is None else {tools.name}
+    if unknown := allowed - names:
+        raise invalid(choice_param, f"names {min(unknown)[:200]!r}, which is not in tools")
+    for function in tools.functions:
+        function.allowed = not allowed or function.name in allowed
     if tools.mode == "required" and not names:
         raise invalid(choice_param, "requires a call, but there are no tools")
     if names and tools.mode != "none":
         offer = conversation.tools
         offer.functions_json = msgspec.json.encode(tools.functions)
-        offer.required, offer.name = tools.mode == "required", tools.name or ""
+        offer.required = tools.mode == "required"
         offer.single_call = bool(tools.name) or not tools.parallel

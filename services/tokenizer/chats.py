@@ -10,10 +10,11 @@ from radixmesh.mesh.v1.tokenizer_pb2 import Conversation, EncodeResponse, Tokeni
 from radixmesh.services.tokenizer.dialect import family, find_dialect
 from radixmesh.services.tokenizer.frames import Position, frame
 from radixmesh.services.tokenizer.grammars import Grammar, Grammars
+from radixmesh.services.tokenizer.quoting import Quoter
 from radixmesh.services.tokenizer.renderer import CLOCK
 from radixmesh.services.tokenizer.schemas import Schema
-from radixmesh.services.tokenizer.templates import Template, prompt_text
-from radixmesh.services.tokenizer.tool_prompts import with_tools
+from radixmesh.services.tokenizer.templates import Template
+from radixmesh.services.tokenizer.tool_prompts import prompt_with_tools
 from radixmesh.settings import Settings
 
 _TAG_CHARACTERS = 40
@@ -33,11 +34,12 @@ class Chats:
         settings: Settings,
         grammars: Grammars,
         encode: Callable[[str], list[int]],
+        quoter: Quoter,
     ) -> None:
         def ids_of(markers: tuple[str, ...]) -> list[int]:
             return [encode(each)[-1] for each in markers if grammars.names_marker(each)]
 
-        self.template, self._grammars = template, grammars
+        self.template, self._grammars, self.quoter = template, grammars, quoter
         self.dialect = find_dialect(template, settings)
         self._reasoning = REASONING_FORMATS.get(self.dialect.reasoning_format)
         self._call_markers = ids_of(CALL_FORMATS[self.dialect.call_format].markers)
@@ -59,10 +61,23 @@ class Chats:
     def render(self, conversation: Conversation, max_characters: int) -> Rendered:
         functions = json.loads(conversation.tools.functions_json or b"[]")
         messages = json.loads(conversation.messages_json)
-        messages, tools = with_tools(messages, functions, self.dialect)
+        quote = self.quoter.quote
+        for message in messages:
+            if message["role"] == "tool":
+                message["content"] = quote(message["content"])
+            for call in message.get("tool_calls", ()):
+                call["function"] = quote(call["function"])
         variables = json.loads(conversation.template_args_json or b"{}")
         variables[CLOCK], go_on = conversation.local_time, conversation.continue_final_message
-        text = prompt_text(self.template, messages, variables, go_on, max_characters, tools)
+        text = prompt_with_tools(
+            self.template,
+            self.dialect,
+            messages,
+            quote(functions),
+            variables,
+            go_on,
+            max_characters,
+        )
         begun = len(messages[-1]["content"]) if go_on else None
         return Rendered(text, self._position(text, begun), functions)
 
@@ -82,8 +97,7 @@ class Chats:
             marker_ids.update(self._reasoning_markers)
         if chat.functions:
             markup.call_format = self.dialect.call_format
-            names = [tools.name] if tools.name else [each["name"] for each in chat.functions]
-            markup.tool_names.extend(names)
+            markup.tool_names.extend(each["name"] for each in chat.functions if each["allowed"])
             markup.single_call, markup.call_required = tools.single_call, tools.required
             marker_ids.update(self._call_markers)
         if markup.reasoning_format or markup.call_format:
@@ -94,9 +108,9 @@ class Chats:
         self, markup: Markup, chat: Rendered, body: list[Grammar], loosely: bool
     ) -> list[Grammar]:
         """`body` is the request's own constraint. `loosely` follows only strict tools' schemas."""
-        names = set(markup.tool_names)
-        functions = [each for each in chat.functions if each["name"] in names]
-        is_free = not (body or markup.call_required or any(each["strict"] for each in functions))
+        functions = [each for each in chat.functions if each["allowed"]]
+        is_limited = any(each["strict"] or not each["allowed"] for each in chat.functions)
+        is_free = not (body or markup.call_required or is_limited)
         if is_free or not (functions or markup.reasoning_format):
             return body
         schemas = {each["name"]: _schema(each, loosely) for each in functions}

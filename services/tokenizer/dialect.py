@@ -12,6 +12,7 @@ _HARMONY = "gpt-oss"
 _FALLBACK = "qwen25"
 """More models know this than any other, and it needs no special token."""
 _USER = {"role": "user", "content": "Hello"}
+_SYSTEM = {"role": "system", "content": "Qsystem"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOLS = [
     {
@@ -25,11 +26,18 @@ class Dialect(NamedTuple):
     call_format: str
     reasoning_format: str
     # What the template writes by itself, in that format. We write the rest into messages' texts.
-    writes_tools: bool
-    writes_calls: bool
-    writes_parallel_calls: bool
-    writes_results: bool
-    writes_system: bool
+    writes_tools: bool = False
+    writes_calls: bool = False
+    writes_parallel_calls: bool = False
+    writes_results: bool = False
+    writes_system: bool = False
+    calls_need_tools: bool = False
+    """It shows earlier calls only while it is given tools, as Hermes's does."""
+    results_hide_system: bool = False
+    """It shows the system message only if the user spoke last, as Mistral's older ones do."""
+
+    def without_history(self) -> "Dialect":
+        return self._replace(writes_calls=False, writes_results=False)
 
 
 def find_dialect(template: Template, settings: Settings) -> Dialect:
@@ -44,9 +52,9 @@ def find_dialect(template: Template, settings: Settings) -> Dialect:
     wanted: str = "" if settings.tool_call_parser == "auto" else settings.tool_call_parser
     if settings.reasoning_parser == _HARMONY:
         wanted = wanted or _HARMONY
-    if not render(_USER):  # then more tries would only take time
+    if not (render(_USER) or render(_USER, tools=_TOOLS)):  # then more tries would only take time
         name = wanted or _FALLBACK
-        return Dialect(name, _reasoning(name, template, settings), *[False] * 5)
+        return Dialect(name, _reasoning(name, template, settings))
     exchange = render(_USER, *_exchange(1), tools=_TOOLS)
     shows_calls = "Qargument0" in exchange
     shown = [name for name, form in CALL_FORMATS.items() if re.search(form.sign, exchange)]
@@ -58,6 +66,8 @@ def find_dialect(template: Template, settings: Settings) -> Dialect:
     if not shows_calls:
         exchange = render(_USER, {"role": "assistant", "content": "Hi"}, _exchange(1)[1])
     knows_role = re.search(r"""["']tool["']""", template.source) is not None
+    writes_system = "Qsystem" in render(_SYSTEM, _USER)
+    later = render(_SYSTEM, _USER, *_exchange(1), tools=_TOOLS) or "Qsystem"
     return Dialect(
         name,
         _reasoning(name, template, settings),
@@ -65,7 +75,9 @@ def find_dialect(template: Template, settings: Settings) -> Dialect:
         writes_calls=shows_calls and not is_foreign,
         writes_parallel_calls="Qargument1" in render(_USER, *_exchange(2), tools=_TOOLS),
         writes_results=not is_foreign and knows_role and "Qresult0" in exchange,
-        writes_system="Qsystem" in render({"role": "system", "content": "Qsystem"}, _USER),
+        writes_system=writes_system,
+        calls_need_tools=shows_calls and "Qargument0" not in render(_USER, *_exchange(1)),
+        results_hide_system=writes_system and "Qsystem" not in later,
     )
 
 

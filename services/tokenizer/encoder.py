@@ -7,6 +7,7 @@ from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeRequest, Encode
 from radixmesh.services.tokenizer.chats import Chats, Rendered
 from radixmesh.services.tokenizer.grammars import Grammar, Grammars, serialize
 from radixmesh.services.tokenizer.loading import load_template, load_tokenizer
+from radixmesh.services.tokenizer.quoting import BREAK, Quoter
 from radixmesh.services.tokenizer.templates import GrammarError, PromptError
 from radixmesh.settings import Settings
 
@@ -43,7 +44,8 @@ class Encoder:
                 "or start the server with --chat-template"
             )
         encode = partial(self._encode, add_special_tokens=False)
-        return Chats(self.template, self._settings, self.grammars, encode)
+        quoter = Quoter(self._tokenizer.backend_tokenizer, self.template.source)
+        return Chats(self.template, self._settings, self.grammars, encode, quoter)
 
     def encode(self, request: EncodeRequest, loosely: bool = False) -> EncodeResponse:
         """`loosely` leaves the schemas of tools that are not strict out of the grammar."""
@@ -89,7 +91,8 @@ class Encoder:
         limit = max(_CHARACTERS_PER_TOKEN * request.max_tokens, _LEAST_CHARACTER_LIMIT)
         chat, bos = self.chats.render(request.conversation, limit), self._tokenizer.bos_token
         has_bos = self.chats.template.writes_bos or (bos and chat.text.startswith(bos))
-        return self._encode(chat.text, add_special_tokens=not has_bos), chat
+        encode = self.chats.quoter.encode if BREAK in chat.text else self._encode
+        return encode(chat.text, add_special_tokens=not has_bos), chat
 
     def _encode_segments(self, request: EncodeRequest) -> tuple[list[int], int]:
         """The tokenizer's own truncation is a setting, which other threads would see."""

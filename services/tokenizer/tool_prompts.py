@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 from radixmesh.markup.formats import CALL_FORMATS, CallFormat, fill
 from radixmesh.services.tokenizer.dialect import Dialect
-from radixmesh.services.tokenizer.templates import Messages
+from radixmesh.services.tokenizer.templates import Messages, PromptError, Template, prompt_text
 
 Json = dict[str, Any]
 
@@ -23,29 +23,64 @@ be given its result:
 {example}"""
 """The example comes last, so that the model sees a turn end after a call."""
 _EXAMPLE = {"name": "tool_name", "arguments": {"argument_name": "value"}}
+_DECLARED = "name", "description", "parameters"
 
 
-def with_tools(
+def prompt_with_tools(
+    template: Template,
+    dialect: Dialect,
+    messages: Messages,
+    functions: list[Json],
+    variables: Json,
+    go_on: bool,
+    max_characters: int,
+) -> str:
+    """If the template fails at these very calls or tools, we write them in its place."""
+    has_history = any("tool_calls" in each or each["role"] == "tool" for each in messages)
+    histories = [dialect, dialect.without_history()] if has_history else [dialect]
+    ways = product([dialect.writes_tools and bool(functions), False], histories)
+    errors = []
+    for way in dict.fromkeys(each._replace(writes_tools=natively) for natively, each in ways):
+        shown = _history(messages, way) if has_history else messages
+        shown, tools = _declare(shown, functions, way)
+        if has_history and way.results_hide_system:
+            shown = _system_in_last_question(shown)
+        try:
+            return prompt_text(template, shown, variables, go_on, max_characters, tools)
+        except PromptError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _declare(
     messages: Messages, functions: list[Json], dialect: Dialect
 ) -> tuple[Messages, list[Json] | None]:
-    """The messages and the variable `tools`. This changes the messages that it is given."""
-    form = CALL_FORMATS[dialect.call_format]
-    if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        messages = _history(messages, form, dialect)
-    declared = [{key: each[key] for key in each if key != "strict"} for each in functions]
-    if declared and dialect.writes_tools:
+    """The messages and the variable `tools`."""
+    declared = [{key: each[key] for key in _DECLARED} for each in functions]
+    if dialect.writes_tools:
         return messages, [{"type": "function", "function": each} for each in declared]
     if declared:
+        form = CALL_FORMATS[dialect.call_format]
         listed = "\n".join(map(_json, declared))
         text = _INSTRUCTIONS.format(tools=listed, example=write_calls(form, [_EXAMPLE]))
-        first = messages[0]
+        first, *rest = messages
         if first["role"] == "system":
-            first["content"] += f"\n\n{text}"
+            messages = [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         elif dialect.writes_system or first["role"] != "user":
             messages = [{"role": "system", "content": text}, *messages]
         else:
-            first["content"] = f"{text}\n\n{first['content']}"
+            messages = [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
     return messages, None
+
+
+def _system_in_last_question(messages: Messages) -> Messages:
+    first, *rest = messages
+    questions = [at for at, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] != "system" or not questions:
+        return messages
+    last = rest[questions[-1]]
+    rest[questions[-1]] = last | {"content": f"{first['content']}\n\n{last['content']}"}
+    return rest
 
 
 def write_calls(form: CallFormat, functions: list[Json], first_number: int = 0) -> str:
@@ -62,15 +97,17 @@ def write_calls(form: CallFormat, functions: list[Json], first_number: int = 0) 
     )
 
 
-def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages:
-    natively = dialect.writes_calls
+def _history(messages: Messages, dialect: Dialect) -> Messages:
+    if dialect.calls_need_tools and not dialect.writes_tools:
+        dialect = dialect.without_history()
+    form, natively = CALL_FORMATS[dialect.call_format], dialect.writes_calls
     one_by_one = form.between is None or (natively and not dialect.writes_parallel_calls)
-    messages = [*_in_order(messages, one_by_one)]
     turns: list[Messages] = []
     calls: dict[str, Json] = {}
     numbers, follows_result = count(), False
-    for message in messages:
-        if own := message.get("tool_calls"):
+    for message in map(dict.copy, _in_order(messages, one_by_one)):
+        if own := [*map(dict.copy, message.get("tool_calls", ()))]:
+            message["tool_calls"] = own
             for call in own:
                 calls[call["id"]], number = call, next(numbers)
                 digest = hashlib.sha256(f"{number} {call['id']}".encode()).hexdigest()[:9]
@@ -79,6 +116,8 @@ def _history(messages: Messages, form: CallFormat, dialect: Dialect) -> Messages
             if not natively:
                 functions = [call["function"] for call in message.pop("tool_calls")]
                 written = write_calls(form, functions, number + 1 - len(own))
+                if form.bare and message["content"].strip():  # or it would be read as text
+                    written = form.opener + written
                 message["content"] = f"{message['content'].rstrip()}\n{written}".lstrip()
             elif dialect.call_format == "gpt-oss" and not message["content"]:
                 message["thinking"] = message.get("reasoning_content", "")

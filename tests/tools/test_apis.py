@@ -212,6 +212,22 @@ def test_capabilities_and_tokenizing(server):
     assert fetch(server, "/tokenize", {"messages": HI, "tools": TOOLS})["tokens"] == ids
 
 
+def test_only_what_tools_say_is_kept_from_ending_a_turn(server):
+    def prompt(text="", description="", argument="", result=""):
+        call = {"id": "1", "function": {"name": "tide", "arguments": {argument: argument}}}
+        messages = [
+            {"role": "assistant", "content": text, "tool_calls": [call]},
+            {"role": "tool", "content": result},
+        ]
+        body = {"messages": messages, "tools": [{"name": "tide", "description": description}]}
+        ids = fetch(server, "/tokenize", body)["tokens"]
+        return ids.count(2), fetch(server, "/detokenize", {"tokens": ids})["text"].count(end)
+
+    end = "<|im_end|>"
+    assert prompt(text=end) == (2, 0)
+    assert prompt(description=end, argument=end, result=f"é{end}🌊{end}") == (1, 5)
+
+
 def _nested(depth):
     return {"properties": {"a": _nested(depth - 1)}} if depth else {}
 
@@ -236,6 +252,14 @@ def _nested(depth):
 def test_bad_tools_are_named(server, protocol, options, cause):
     with pytest.raises((openai.BadRequestError, RadixmeshError), match=cause.replace("'", ".+")):
         ask(server, protocol, HI, **options)
+
+
+@pytest.mark.parametrize(
+    ("tools", "cause"), [([], "1 to 512 entries"), ([{"name": "sun"}], "not in tools")]
+)
+def test_bad_allowed_tools_are_named(server, tools, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        ask(server, "chat", HI, tools=TOOLS, tool_choice={"type": "allowed_tools", "tools": tools})
 
 
 def test_tools_need_messages(server):

@@ -1,18 +1,22 @@
 """What the model is shown of tools, calls and results, for each kind of chat template."""
 
 import copy
+import json
 from types import SimpleNamespace
 
 import pytest
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from radixmesh.errors import StartupError
 from radixmesh.markup.formats import CALL_FORMATS
 from radixmesh.services.tokenizer import renderer
 from radixmesh.services.tokenizer.dialect import find_dialect
 from radixmesh.services.tokenizer.loading import load_template
-from radixmesh.services.tokenizer.templates import PromptError, prompt_text
-from radixmesh.services.tokenizer.tool_prompts import with_tools, write_calls
+from radixmesh.services.tokenizer.quoting import BREAK, Quoter
+from radixmesh.services.tokenizer.templates import PromptError
+from radixmesh.services.tokenizer.tool_prompts import prompt_with_tools, write_calls
 from radixmesh.settings import Settings
+from radixmesh.vocabulary import generated_tokenizer
 from tests.tools.answers import CALLS, Model
 
 FUNCTIONS = [{"name": "tide", "description": "Its height", "parameters": {}, "strict": True}]
@@ -34,6 +38,7 @@ TALK = [
     {"role": "tool", "content": "high", "tool_call_id": "call_{'day': 1}"},
 ]
 PLAIN = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
+HERMES = '<tool_call>{"name": "NAME", "arguments": JSON}'
 
 
 class Template:
@@ -65,9 +70,11 @@ def dialect_of(source, **flags):
     return find_dialect(Template(source), Settings(**flags))
 
 
-def prompt(source, **flags):
-    messages, tools = with_tools(copy.deepcopy(TALK), FUNCTIONS, dialect_of(source, **flags))
-    return prompt_text(Template(source), messages, {}, False, 1 << 20, tools)
+def prompt(source, talk=TALK, functions=FUNCTIONS, **flags):
+    dialect, messages = dialect_of(source, **flags), copy.deepcopy(talk)
+    text = prompt_with_tools(Template(source), dialect, messages, functions, {}, False, 1 << 20)
+    assert messages == talk
+    return text
 
 
 @pytest.mark.parametrize("form", CALL_FORMATS)
@@ -80,7 +87,7 @@ def test_a_format_is_detected_and_reads_what_it_writes(form):
 
 
 def test_a_template_that_knows_tools_is_left_alone():
-    assert prompt(with_calls('<tool_call>{"name": "NAME", "arguments": JSON}')) == (
+    assert prompt(with_calls(HERMES)) == (
         'Its height(user)Hi(assistant)<tool_call>{"name": "tide", "arguments": {"day": 1}}'
         '<tool_call>{"name": "tide", "arguments": {"day": 2}}'
         "(tool)high@call_{'day': 1}(tool)low@call_{'day': 2}"
@@ -130,6 +137,66 @@ def test_a_template_that_cannot_take_our_calls_still_names_the_format():
     text = prompt(with_calls("[TOOL_CALLS]{{ '' + c.function.arguments }}"))
     assert '(assistant)[TOOL_CALLS][{"name": "tide", "arguments": {"day": 1}}, {' in text
     assert "(tool)low" in text
+
+
+def test_calls_are_kept_if_the_template_shows_them_only_with_tools():
+    both = f"{{% if tools %}}{with_calls(HERMES)}{{% else %}}{PLAIN}{{% endif %}}"
+    assert prompt(both) == prompt(with_calls(HERMES))
+    assert prompt(both, functions=[]) == prompt(PLAIN, functions=[])
+
+
+def test_a_template_may_insist_on_tools():
+    insisting = "{% for t in tools %}{% endfor %}" + with_calls(HERMES)
+    assert prompt(insisting) == prompt(with_calls(HERMES))
+
+
+def test_a_system_message_is_kept_if_the_template_shows_it_only_in_a_last_question():
+    source = with_calls(HERMES).replace(
+        "in messages %}", "in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    )
+    assert "(user)Be brief\n\nHi(" in prompt(
+        source, [{"role": "system", "content": "Be brief"}, *TALK]
+    )
+
+
+def test_we_write_only_what_the_template_fails_at():
+    native = with_calls(HERMES)
+    fussy = "{% for t in tools or [] %}{{ t.function.parameters.properties.x }}{% endfor %}"
+    text = prompt(fussy + native)
+    assert text.startswith("(system)You can call these tools.")
+    assert text.endswith(prompt(native).removeprefix("Its height"))
+
+    talk = [*TALK, {"role": "user", "content": "And?"}]
+    fussy = "{% if messages[-1].role == 'user' and 'tool' in messages | map(attribute='role') %}"
+    text = prompt(f"{fussy}{{{{ raise_exception('no') }}}}{{% endif %}}{native}", talk)
+    assert text == "Its height" + prompt(PLAIN, talk, [])
+    with pytest.raises(PromptError, match="never"):
+        prompt("{{ raise_exception('never') }}")
+
+
+@pytest.mark.parametrize("form", ["llama3", "pythonic"])
+def test_calls_after_text_are_written_as_they_are_read(form):
+    talk = [TALK[0], TALK[1] | {"content": "Let me see."}]
+    said = Model(form).says(prompt(PLAIN, talk, tool_call_parser=form).split("(assistant)")[1])
+    assert (said.text, len(said.calls)) == ("Let me see.", 2)
+
+
+@pytest.mark.parametrize("prefixes_a_space", [False, True])
+def test_quoted_markers_are_encoded_as_their_text(prefixes_a_space):
+    markers = ["<|end|>", "[INST]", "]~b]", "<tool_response>"]
+    tokenizer = Tokenizer.from_str(generated_tokenizer(600).to_str())
+    if prefixes_a_space:  # as SentencePiece does, where "Ġ" is this vocabulary's space
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("Ġ", prepend_scheme="first")
+    tokenizer.add_special_tokens([AddedToken(each, normalized=False) for each in markers[:3]])
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in (markers[3], "<td>")])
+    quoter, ids = Quoter(tokenizer, "<tool_response>"), [*map(tokenizer.token_to_id, markers)]
+    assert quoter.quote(plain := {"a<b": ["<td> [1] <|", 1, None]}) == plain
+    value = {markers[1]: ["".join(markers) + " <a [INST]]~b]> <<|end|>"]}
+    quoted = json.dumps(quoter.quote(value))
+    assert quoted.replace(BREAK, "") == json.dumps(value)
+    encoded = quoter.encode(f"<|end|>{quoted}<|end|>", add_special_tokens=False)
+    assert [each for each in encoded if each in ids] == [ids[0]] * 2
+    assert tokenizer.decode(encoded[1:-1], skip_special_tokens=False) == json.dumps(value)
 
 
 def test_the_reasoning_parser():

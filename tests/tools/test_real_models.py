@@ -65,6 +65,34 @@ def test_the_same_in_responses(smollm2_mesh):
     assert stored.output[0].parsed_arguments == resent.output[0].parsed_arguments
 
 
+def test_only_a_strict_schema_must_be_one_that_can_be_enforced(smollm2_mesh):
+    schema = {"properties": {"a": {"$ref": "#/$defs/missing"}}, "required": ["a"]}
+    options = {"tool_choice": "required", "max_tokens": 1}
+    said = ask(
+        smollm2_mesh, "chat", [QUESTION], tools=[{"name": "f", "parameters": schema}], **options
+    )
+    assert said.finish == "length"
+    with pytest.raises(openai.BadRequestError, match=r"tools: .*missing"):
+        ask(
+            smollm2_mesh,
+            "chat",
+            [QUESTION],
+            tools=[{"name": "f", "parameters": schema, "strict": True}],
+        )
+
+
+def test_only_allowed_tools_are_called_and_all_are_shown(smollm2_mesh):
+    clock = {"type": "function", "function": {"name": "Clock"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}
+    request = GREEDY | {"messages": [QUESTION], "tools": TOOLS, "parallel_tool_calls": False}
+    with openai_client(smollm2_mesh) as client:
+        limited = client.chat.completions.create(**request, tool_choice=choice)
+        free = client.chat.completions.create(**request, tool_choice="required")
+    names = [each.choices[0].message.tool_calls[0].function.name for each in (limited, free)]
+    assert names == ["Clock", "Thermometer"]
+    assert limited.usage.prompt_tokens == free.usage.prompt_tokens
+
+
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     model = tmp_path_factory.mktemp("tiny")
@@ -86,15 +114,6 @@ def mesh(tmp_path_factory):
     parsers = "--reasoning-parser", "deepseek-r1", "--tool-call-parser", "kimi_k2"
     with Mesh(model, *flags, *parsers, env={"OMP_NUM_THREADS": "1"}) as mesh:
         yield mesh
-
-
-def test_only_a_strict_schema_must_be_one_that_can_be_enforced(mesh):
-    schema = {"properties": {"a": {"$ref": "#/$defs/missing"}}, "required": ["a"]}
-    options = {"tool_choice": "required", "max_tokens": 1}
-    said = ask(mesh, "chat", [QUESTION], tools=[{"name": "f", "parameters": schema}], **options)
-    assert said.finish == "length"
-    with pytest.raises(openai.BadRequestError, match=r"tools: .*missing"):
-        ask(mesh, "chat", [QUESTION], tools=[{"name": "f", "parameters": schema, "strict": True}])
 
 
 def test_a_half_sent_call_survives_the_killing_of_each_service(mesh):

@@ -192,26 +192,22 @@ class Tools(_message.Message):
 
     FUNCTIONS_JSON_FIELD_NUMBER: _builtins.int
     REQUIRED_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
     SINGLE_CALL_FIELD_NUMBER: _builtins.int
     functions_json: _builtins.bytes
-    """A JSON array of objects with name, description, parameters and strict."""
+    """A JSON array of objects with name, description, parameters, strict and allowed."""
     required: _builtins.bool
     """The answer is one or more calls, and no text."""
-    name: _builtins.str
-    """If set, only this tool may be called."""
     single_call: _builtins.bool
     def __init__(
         self,
         *,
         functions_json: _builtins.bytes = ...,
         required: _builtins.bool = ...,
-        name: _builtins.str = ...,
         single_call: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["functions_json", b"functions_json", "name", b"name", "required", b"required", "single_call", b"single_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["functions_json", b"functions_json", "required", b"required", "single_call", b"single_call"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,7 @@ _INSTEAD = {
         "use json_schema, regex, choices or ebnf"
     ),
     "json_schema regex ebnf structural_tag custom_params": "put it into sampling_params",
+    "thinking_budget": "put it into custom_params",
     "response_format": "use text.format in /v1/responses, or json_schema in sampling_params",
     "image_data video_data audio_data audio modalities": "prompts and output are only text",
     "lora_path": "merge the adapter into the checkpoint, and serve that",

@@ -1,9 +1,11 @@
 """Tools and the choice among them, in the formats of chat completions and of Responses."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.draft import check_count
 from radixmesh.services.gateway.errors import invalid, unsupported
 from radixmesh.services.gateway.http.schema import Schema
 from radixmesh.services.gateway.tools import Function, Mode, Tools, check_tool_count
@@ -22,8 +24,14 @@ class Named(msgspec.Struct):
     name: str
 
 
+class Allowed(msgspec.Struct):
+    tools: list[dict[str, Any]]
+    mode: Literal["auto", "required"] = "auto"
+
+
 _DECLARED = Schema(Declared, {"defer_loading": (False,), "cache_control": ({"type": "ephemeral"},)})
 _NAMED = Schema(Named)
+_ALLOWED = Schema(Allowed)
 _MODES: dict[object, Mode] = {None: "auto", "auto": "auto", "none": "none", "required": "required"}
 
 
@@ -39,6 +47,15 @@ def tools_of(
         functions.append(
             Function(each.name, each.description or "", each.parameters or {}, bool(each.strict))
         )
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        fields, prefix = _unnested(choice, "allowed_tools", "tool_choice.")
+        allowed = _ALLOWED.parse(fields, prefix)
+        check_count(len(allowed.tools), f"{prefix}tools", limits.TOOLS)
+        names = [
+            _NAMED.parse(*_function(each, f"{prefix}tools[{index}].")).name
+            for index, each in enumerate(allowed.tools)
+        ]
+        return Tools(functions, allowed.mode, None, parallel is not False, names)
     if isinstance(choice, dict):
         name = _NAMED.parse(*_function(choice, "tool_choice.")).name
         return Tools(functions, "required", name, parallel is not False)
@@ -48,11 +65,15 @@ def tools_of(
 
 
 def _function(fields: dict[str, Any], prefix: str) -> tuple[dict[str, Any], str]:
-    """Chat completions nest a function's fields, and Responses does not. Either is clear."""
     if fields.get("type", "function") != "function":
         raise unsupported(f"{prefix}type", "it must be 'function', which your program runs")
+    return _unnested(fields, "function", prefix)
+
+
+def _unnested(fields: dict[str, Any], kind: str, prefix: str) -> tuple[dict[str, Any], str]:
+    """Chat completions nest fields under their type, and Responses does not. Either is clear."""
     rest = {key: value for key, value in fields.items() if key != "type"}
-    if isinstance(nested := rest.get("function"), dict):
-        del rest["function"]
-        return rest | nested, f"{prefix}function."
+    if isinstance(nested := rest.get(kind), dict):
+        del rest[kind]
+        return rest | nested, f"{prefix}{kind}."
     return rest, prefix
