@@ -103,13 +103,16 @@ def _history(messages: Messages, dialect: Dialect) -> Messages:
     form, natively = CALL_FORMATS[dialect.call_format], dialect.writes_calls
     one_by_one = form.between is None or (natively and not dialect.writes_parallel_calls)
     turns: list[Messages] = []
-    calls: dict[str, Json] = {}
+    waiting: dict[str, Messages] = {}
+    """The calls that have no result yet, by id. Some clients give all the same id, or none."""
     numbers, follows_result = count(), False
     for message in map(dict.copy, _in_order(messages, one_by_one)):
-        if own := [*map(dict.copy, message.get("tool_calls", ()))]:
+        if own := [call.copy() for call in message.get("tool_calls", ())]:
             message["tool_calls"] = own
+            waiting |= {call["id"]: [] for call in own}
             for call in own:
-                calls[call["id"]], number = call, next(numbers)
+                waiting[call["id"]].append(call)
+                number = next(numbers)
                 digest = hashlib.sha256(f"{number} {call['id']}".encode()).hexdigest()[:9]
                 name = call["function"]["name"]
                 call["id"] = fill(form.id, ID=call["id"], HASH=digest, NAME=name, NUMBER=number)
@@ -121,11 +124,11 @@ def _history(messages: Messages, dialect: Dialect) -> Messages:
                 message["content"] = f"{message['content'].rstrip()}\n{written}".lstrip()
             elif dialect.call_format == "gpt-oss" and not message["content"]:
                 message["thinking"] = message.get("reasoning_content", "")
-        is_result = message["role"] == "tool"
-        if is_result and (call := calls.get(message.get("tool_call_id", ""))):
-            message["tool_call_id"] = call["id"]
+        is_result, name = message["role"] == "tool", message.get("name", "the tool")
+        if is_result and (calls := waiting.get(message.get("tool_call_id", ""))):
+            call = calls.pop(0)
+            message["tool_call_id"], name = call["id"], call["function"]["name"]
         if is_result := is_result and not dialect.writes_results:
-            name = call["function"]["name"] if call else message.get("name", "the tool")
             call_id, text = message.get("tool_call_id", ""), message["content"]
             message = {
                 "role": "user",

@@ -133,6 +133,14 @@ def test_ids_get_the_form_that_the_template_needs():
     assert f"low@{second_id}" in mistral
 
 
+def test_results_without_ids_answer_the_calls_in_order():
+    calls = [{"id": "", "function": {"name": name, "arguments": {}}} for name, _ in CALLS]
+    results = [{"role": "tool", "content": text} for text in ("high", "full")]
+    talk = [TALK[0], TALK[1] | {"tool_calls": calls}, *results]
+    text = prompt(PLAIN, talk, tool_call_parser="pythonic")
+    assert text.endswith("The result of tide: high\nThe result of moon: full")
+
+
 def test_a_template_that_cannot_take_our_calls_still_names_the_format():
     text = prompt(with_calls("[TOOL_CALLS]{{ '' + c.function.arguments }}"))
     assert '(assistant)[TOOL_CALLS][{"name": "tide", "arguments": {"day": 1}}, {' in text
