@@ -22,6 +22,9 @@ FREE_TEXT = "/(?s:.*)/"
 LONGEST_RUN = 16_384
 """Of forced characters, which take a step some 30 ms to find."""
 _LARK_WORD = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?://|#)[^\n]*|/(?:[^/\\]|\\.)+/|<[^<>\s]+>')
+_REGEX_WORD = re.compile(r"\\[pPxuU]\{|\\.|\{,(?=\d+\})|\{(?! *\d+ *(, *\d* *)?\})", re.DOTALL)
+_FROM_PYTHON = {"{": r"\{", "{,": "{0,", r"\<": "<", r"\>": ">", r"\Z": "$"}
+"""What Python's expressions may have, and Rust's spell differently."""
 
 
 class Grammars:
@@ -191,6 +194,7 @@ def _is_json(options: dict[Any, Any]) -> bool:
 
 
 def _regex(pattern: str) -> str:
+    pattern = _REGEX_WORD.sub(lambda word: _FROM_PYTHON.get(word[0], word[0]), pattern)
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 

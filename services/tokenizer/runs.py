@@ -13,10 +13,10 @@ from typing import Any
 from urllib.parse import unquote
 
 _TIMES = r"\{\s*(?P<times>\d{0,9})\s*(?:,\s*\d*\s*)?\}"
+_CLASS = r"\[\^?+\]?+(?:[^][\\]|\\.|\[\^?+[^][\\]+\])*\]"
 _REGEX_PART = re.compile(
     rf"""{_TIMES} | (?P<unsure>\(\?[a-zA-Z-]*x) | (?P<sign>[()|]) | [*+?]
-    |(?P<letter>\\[pPxuU]\{{[^}}]*\}} | \\. | \[\^?\]?(?:[^][\\]|\\.)*\] | [^[{{])
-    |(?P<other>.)""",
+    |(?P<letter>\\[pPxuU]\{{[^}}]*\}} | \\. | {_CLASS} | [^[{{]) | (?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
 _LARK_PART = re.compile(

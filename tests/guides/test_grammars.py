@@ -56,6 +56,7 @@ def accepts(vocabulary, grammar):
     [
         ({"regex": r"^\d{2}/\w+?$"}, ["12/a_"], ["1/a", "١٢/a", "12/"]),
         ({"regex": "a\n(?P<x>b|é)<call>"}, ["a\né<call>"], ["ab<call>", "a\nb$"]),
+        ({"regex": r'{"\<a{,2}\>[{,]\p{Lu}{2}"}\Z'}, ['{"<aa>,AÉ"}'], ['{"<aaa>,AB"}']),
         ({"regex": "(?i)yes|"}, ["YeS", ""], ["y"]),
         ({"choices": '["a", "ab", "😀\\"\\n", ""]'}, ["a", "ab", '😀"\n', ""], ["b", "aab"]),
         ({"gbnf": 'root ::= word "s"\nword ::= [a-z]+'}, ["ss", "cats"], ["s", "cat"]),
@@ -146,6 +147,7 @@ DOUBLING = {f"d{n}": {"prefixItems": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n 
     [
         ({"regex": r"(a\{[|(]\p{L}{9}|b{999}){9}(c{99}){0,999}"}, True),
         ({"regex": "((c{99}){99}|d){99}"}, False),
+        ({"regex": r"[\w\d\s]{9}"}, True),
         ({"regex": "((c{999})[[a])]){999}"}, False),
         ({"lark": 'start: x{99} // {999}\nx: "c"\n  | /c{99}/'}, True),
         ({"lark": 'start: x{999}\nx: "c"\n  | /c{99}/'}, False),
