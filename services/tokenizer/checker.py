@@ -12,6 +12,7 @@ import signal
 import sys
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 
 from radixmesh.matchers import compile_grammar, complaint, load_vocabulary
 from radixmesh.services.tokenizer.templates import GrammarError
@@ -45,16 +46,17 @@ class Checker:
         key = hashlib.sha256(grammar.encode()).digest()
         if key not in self._verdicts:
             self._verdicts[key] = asyncio.create_task(self._judge(grammar))
+            self._verdicts[key].add_done_callback(partial(self._forget_failure, key))
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.popitem(last=False)
         self._verdicts.move_to_end(key)
-        try:
-            fault = await asyncio.shield(self._verdicts[key])
-        except OSError:  # which says nothing of the grammar
-            self._verdicts.pop(key, None)
-            raise
-        if fault:
+        if fault := await asyncio.shield(self._verdicts[key]):
             raise GrammarError(fault)
+
+    def _forget_failure(self, key: bytes, verdict: asyncio.Task[str]) -> None:
+        """It says nothing of the grammar. Those who asked may have left by now."""
+        if verdict.cancelled() or verdict.exception():
+            self._verdicts.pop(key, None)
 
     async def _judge(self, grammar: str) -> str:
         async with asyncio.timeout(WAIT_SECONDS) as patience, self._turns:

@@ -186,10 +186,12 @@ def test_the_checker_ends_a_costly_compilation_and_a_long_wait(folder, grammar, 
     async def run():
         judge = checker.Checker(Settings(str(folder)))
         checks = map(judge.check, [costly, costly, plain := grammar(regex="a")])
-        *killed, waited = await asyncio.gather(*checks, return_exceptions=True)
+        impatient = asyncio.wait_for(judge.check(left := grammar(regex="b")), 0.01)
+        *killed, waited, _ = await asyncio.gather(*checks, impatient, return_exceptions=True)
         assert [str(each).endswith("takes over 0.1 s") for each in killed] == [True, True]
         assert type(waited) is TimeoutError
         await judge.check(plain)
+        await judge.check(left)
         await judge._idle.pop().communicate(b"")
 
     asyncio.run(run())

@@ -1,20 +1,24 @@
 """Guides in a real engine behind the real scheduler, which runs three steps ahead."""
 
 import json
+import random
 import re
 import threading
 from concurrent.futures import wait
 from functools import partial
 from typing import Annotated
 
+import numpy as np
 import pydantic
 import pytest
 import torch
 
 from radixmesh.matchers import compile_grammar, load_vocabulary
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
+from radixmesh.mesh.v1.common_pb2 import NoRepeat
 from radixmesh.services.scheduler import pacing
 from radixmesh.services.worker.guides import library, workbench
+from radixmesh.services.worker.guides.guide import repeating
 from radixmesh.services.worker.guides.lanes import Lanes
 from radixmesh.settings import Settings
 from tests.guides.conftest import END, THINK, THOUGHT
@@ -171,6 +175,10 @@ def test_a_set_gets_no_item_twice_and_a_list_may(replica, tokenizer, grammar):
     assert answer.tokens[-1] == END
     strings, numbers, plain = json.loads(tokenizer.decode(answer.tokens)).values()
     assert (len(set(strings)), numbers, plain) == (4, [1, 11, 111], [""] * 2)
+    indented = Lists.model_json_schema() | {"x-guidance": {"whitespace_flexible": True}}
+    guide, liked = {"grammar": grammar(json_schema=json.dumps(indented))}, liked | {32: 60}
+    (spaced,) = replica.run(order([1], 400, guide=guide, logit_bias=liked, temperature=0))
+    assert json.loads(tokenizer.decode(spaced.tokens))["numbers"] == numbers
     for kept in 15, 24, 45:
         assert replica.run(answer.continued(kept))[0].tokens == answer.tokens[kept:]
 
@@ -190,6 +198,15 @@ def test_no_ngram_in_the_window_repeats(replica, model, size, window):
     (answer,) = replica.run(order(prompt, 30, guide={"no_repeat": rule}, logit_bias=liked))
     for each in answer, *replica.run(answer.continued(11)):
         check(model, each, mask=mask)
+
+
+def test_long_ngrams_are_found_as_short_ones_are():
+    rng = random.Random(0)
+    for size in [*range(2, 12), 40, 256] * 9:
+        recent = rng.choices([0, 1, 2], [size, 1, 1], k=rng.randrange(1, 99)) * rng.randint(1, 9)
+        ends = range(size - 1, len(recent))
+        expected = [recent[at] for at in ends if recent[at - size + 1 : at] == recent[1 - size :]]
+        assert repeating(np.array(recent, np.int32), NoRepeat(size=size)).tolist() == expected
 
 
 def test_a_ban_gives_way_to_a_grammar(replica, tokenizer, grammar):

@@ -17,6 +17,9 @@ from radixmesh.services.worker.guides.sets import Sets
 Processor = Callable[[Sequence[int], Sequence[int], Tensor], None]
 """Takes the prompt's ids and the output's so far, and changes a row of logits in place."""
 
+_COMPARED = 3
+"""Tokens of an n-gram that are compared one by one."""
+
 
 class Budget:
     """Follows the output's text, and ends the reasoning once that has had its tokens."""
@@ -168,10 +171,15 @@ class Guide:
 def repeating(recent: Ints, rule: NoRepeat) -> Ints:
     """The tokens that would end an n-gram which `recent` already holds."""
     ends = np.arange(rule.size - 1, len(recent))
-    for back in range(1, rule.size):
-        if not len(ends):
-            break
-        ends = ends[recent[ends - back] == recent[-back]]
+    for back in range(1, min(rule.size, _COMPARED + 1)):
+        if len(ends):
+            ends = ends[recent[ends - back] == recent[-back]]
+    if len(ends) and rule.size - 1 > _COMPARED:
+        # A rolling hash does the rest at once, however much of the window repeats.
+        powers = np.full(len(recent), 0x9E3779B97F4A7C15, np.uint64).cumprod()
+        sums = np.insert((recent.astype(np.uint64) * powers).cumsum(), 0, 0)
+        hashes = sums[rule.size - 1 :] - sums[: 1 - rule.size]
+        ends = ends[hashes[ends - rule.size + 1] * powers[len(recent) - ends - 1] == hashes[-1]]
     if rule.allowed_ids:
         ends = ends[~np.isin(recent[ends], rule.allowed_ids)]
     return recent.take(ends)

@@ -12,7 +12,8 @@ from llguidance import LLTokenizer
 
 _ITEM = re.compile(rb'\s*,?\s*("(?:[^"\\]|\\[^u]|\\u[0-9a-fA-F]{4})*"|-?\d+(?=[\s,\]]))')
 _BEGUN = re.compile(rb'\s*(,?)\s*("(?:[^"\\]|\\.)*\\?|-?\d*)')
-_CLOSER = re.compile(rb'[",\]]|^ ?-?0$')
+_CLOSER = re.compile(rb'[",\]]|^[-\d\s]+$')
+_AFTER_NUMBER = b",", b"]", b" ", b"\n", b"\r", b"\t"
 _ZEROS = b"0", b"-0"
 _BLANKS = 80
 """More than there can be around a colon."""
@@ -52,7 +53,7 @@ class Sets:
             gap + item[len(typed) :] + close
             for item in items
             if item.startswith(typed)
-            for close in ((b"",) if item.endswith(b'"') or item in _ZEROS else (b",", b"]"))
+            for close in ((b"",) if item.endswith(b'"') or item in _ZEROS else _AFTER_NUMBER)
             for gap in gaps
         ]
         spans = (ids[bisect_left(texts, end) : bisect_left(texts, end + b"\xff")] for end in ends)
