@@ -80,7 +80,9 @@ def _mirror(folder: Path, plain: Path) -> None:
     """transformers reads only UTF-8 with no BOM."""
     for path in folder.iterdir():
         if path.name in _CONFIGS:
-            (plain / path.name).write_text(json.dumps(read_json(path)))
+            # Without a version, some releases take any large vocabulary for Mistral's, and warn.
+            version = {"transformers_version": "4.0.0"} if path.name == "config.json" else {}
+            (plain / path.name).write_text(json.dumps(version | read_json(path)))
         elif path.name in ("tokenizer.json", "chat_template.jinja") and _has_bom(path):
             (plain / path.name).write_text(read_text(path), encoding="utf-8")
         else:
