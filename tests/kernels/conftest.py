@@ -1,10 +1,40 @@
 """These tests run the kernels on the GPU if there is one, and else in Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import triton
 
 ON_GPU = torch.cuda.is_available()
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+
+
+@pytest.fixture(autouse=True)
+def _quick_interpreter(monkeypatch):
+    """Spare Triton 3.6's interpreter two kinds of work that change no result."""
+    if ON_GPU or not triton.__version__.startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    # It works out whether each integer overflows, and looks at the answer only when debugging.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+    # It patches the language at each call of a function. Once for each launch and module will do.
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, {}
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
 
 @pytest.fixture
