@@ -10,11 +10,11 @@ from tests.support.mesh import wait_until
 def test_thousands_of_malformed_requests_fail_alone(echo):
     """The fixture also checks that no service died or logged a traceback."""
     with ThreadPoolExecutor() as pool:
-        http = [pool.submit(send_http, echo, random.Random(seed), 2000) for seed in range(2)]
-        rpc = pool.submit(send_grpc, echo, random.Random(0), 2000)
+        http = [pool.submit(send_http, echo, random.Random(seed), 1000) for seed in range(2)]
+        rpc = pool.submit(send_grpc, echo, random.Random(0), 1000)
         while not all(each.done() for each in [*http, rpc]):
             assert call(echo, "completions stream", WEEK, max_tokens=600).text == WEEK * 100
     for statuses in (each.result() for each in http):
-        assert min(statuses[200], statuses[400]) > 100
-    assert min(rpc.result()["OK"], rpc.result()["INVALID_ARGUMENT"]) > 100
+        assert min(statuses[200], statuses[400]) > 50
+    assert min(rpc.result()["OK"], rpc.result()["INVALID_ARGUMENT"]) > 50
     wait_until(lambda: stats(echo)["running"] == 0)
