@@ -19,6 +19,7 @@ from radixmesh.client import InvalidRequestError
 from tests.gateway.front import health
 from tests.guides.conftest import THINK, THOUGHT
 from tests.support.mesh import ROOT, Mesh, wait_until
+from tests.tools.protocols import from_result
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -197,15 +198,31 @@ def test_a_budget_ends_the_reasoning_and_the_constraint_follows(mesh):
 
 
 @pytest.mark.parametrize("service", ["detokenizer", "scheduler", "worker", "tokenizer", "gateway"])
-def test_a_constrained_stream_survives_a_kill(mesh, client, service):
-    options = {"regex": "(a key that is forced: [a-z]{3}, ){30}", "seed": 3, "presence_penalty": 1}
+def test_a_constrained_stream_and_a_half_sent_call_survive_a_kill(mesh, client, service):
+    digits = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 90, "maxItems": 90}
+    dial = {"name": "dial", "parameters": {"properties": {"a": digits}, "required": ["a"]}}
+    thinking = {"template_args": {"think": True}, "thinking_budget": 5}
+    cases = [
+        {"regex": "(a key that is forced: [a-z]{3}, ){30}", "seed": 3, "presence_penalty": 1},
+        {"tools": [dial], "tool_choice": {"name": "dial"}, "seed": 1, **thinking},
+    ]
     wait_until(lambda: health(mesh.url) == 200, 120)
-    expected, pid = client.generate(CHAT, **options), mesh.pids()[service]
-    stream = client.stream(CHAT, processors={"brake": {"seconds": 0.01}}, timeout=200, **options)
-    for chunk in stream:
-        if pid and len(stream.result.token_ids) > 40:
-            assert not chunk.finish_reason
-            pid = os.kill(pid, signal.SIGKILL)
-    assert (stream.result.text, stream.result.finish_reason) == (expected.text, "stop")
-    assert stream.result.token_ids == expected.token_ids
-    assert stream.result.usage.forced == expected.usage.forced
+    text, call = (client.generate(CHAT, **options) for options in cases)
+    assert (text.finish_reason, call.finish_reason) == ("stop", "tool_calls")
+    assert call.reasoning
+    assert len(json.loads(call.tool_calls[0].arguments)["a"]) == 90
+
+    slowly, pid = (
+        {"processors": {"brake": {"seconds": 0.005}}, "timeout": 200},
+        mesh.pids()[service],
+    )
+    first, second = streams = [client.stream(CHAT, **slowly, **options) for options in cases]
+    next(_ for _ in first if len(first.result.token_ids) > 40)
+    next(chunk for chunk in second if chunk.tool_calls)
+    os.kill(pid, signal.SIGKILL)
+    for stream, wanted in zip(streams, (text, call), strict=True):
+        assert not stream.result.finish_reason
+        list(stream)
+        assert from_result(stream.result) == from_result(wanted)
+        assert stream.result.token_ids == wanted.token_ids
+        assert stream.result.usage.forced == wanted.usage.forced

@@ -1,18 +1,12 @@
-"""Agents against SmolLM2, and a tiny model's call through the death of each service."""
+"""Agents against SmolLM2."""
 
-import json
-import os
-import signal
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
 
-from radixmesh import Client
-from tests.gateway.front import health
-from tests.support.mesh import ROOT, Mesh, wait_until
-from tests.tools.protocols import ask, from_result, openai_client
+from tests.tools.protocols import ask, openai_client
 
 City = Literal["Oslo", "Paris", "Cairo"]
 QUESTION = {"role": "user", "content": "How warm is it in Paris?"}
@@ -91,47 +85,3 @@ def test_only_allowed_tools_are_called_and_all_are_shown(smollm2_mesh):
     names = [each.choices[0].message.tool_calls[0].function.name for each in (limited, free)]
     assert names == ["Clock", "Thermometer"]
     assert limited.usage.prompt_tokens == free.usage.prompt_tokens
-
-
-@pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
-    model = tmp_path_factory.mktemp("tiny")
-    config = json.loads((ROOT / "benchmarks/shapes/tiny/config.json").read_text())
-    (model / "config.json").write_text(
-        json.dumps(config | {"vocab_size": 512, "eos_token_id": 511})
-    )
-    (template := model / "open.jinja").write_text("{{ messages[-1].content }}\n<think>\n")
-    flags = (
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
-        "--load-format",
-        "dummy",
-        "--chat-template",
-        template,
-    )
-    parsers = "--reasoning-parser", "deepseek-r1", "--tool-call-parser", "kimi_k2"
-    with Mesh(model, *flags, *parsers, env={"OMP_NUM_THREADS": "1"}) as mesh:
-        yield mesh
-
-
-def test_a_half_sent_call_survives_the_killing_of_each_service(mesh):
-    digits = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 150, "maxItems": 150}
-    tool = {
-        "name": "dial",
-        "parameters": {"properties": {"digits": digits}, "required": ["digits"]},
-    }
-    options = {"tools": [tool], "tool_choice": {"name": "dial"}, "thinking_budget": 5, "seed": 1}
-    with Client(mesh.grpc_address) as client:
-        wanted = from_result(client.generate([QUESTION], **options))
-        assert wanted.reasoning
-        assert len(json.loads(wanted.calls[0][2])["digits"]) == 150
-        for service in "tokenizer", "detokenizer", "scheduler", "worker", "gateway":
-            wait_until(lambda: health(mesh.url) == 200)
-            pid, stream = mesh.pids()[service], client.stream([QUESTION], **options)
-            next(chunk for chunk in stream if chunk.tool_calls)
-            os.kill(pid, signal.SIGKILL)
-            assert len(stream.result.tool_calls[0].arguments) < 300
-            list(stream)
-            assert from_result(stream.result) == wanted
