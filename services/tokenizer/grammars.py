@@ -13,7 +13,7 @@ from radixmesh.matchers import is_marker
 from radixmesh.mesh.v1.tokenizer_pb2 import Constraint
 from radixmesh.services.tokenizer.gbnf import to_lark
 from radixmesh.services.tokenizer.runs import longest_run
-from radixmesh.services.tokenizer.schemas import schema_grammar
+from radixmesh.services.tokenizer.schemas import check_sets, schema_grammar
 from radixmesh.services.tokenizer.templates import GrammarError
 
 Grammar = dict[str, Any]
@@ -85,6 +85,7 @@ class Grammars:
 
 
 def serialize(grammars: list[Grammar]) -> str:
+    check_sets(grammars)
     return _bounded(json.dumps({"grammars": grammars}, separators=(",", ":")))
 
 

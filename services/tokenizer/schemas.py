@@ -152,10 +152,20 @@ def _mend_number(node: Schema) -> None:
             node[key] = sign * _LARGEST
 
 
-def _take_sets(nodes: list[Schema]) -> list[str]:
-    """The keys under which every array is a set of open-ended strings or integers."""
-    if not any("uniqueItems" in node for node in nodes):
-        return []
+def check_sets(grammars: list[dict[str, Any]]) -> None:
+    """The worker knows a set only by its key, in whichever of a request's schemas."""
+    sets = {key for each in grammars for key in each.get("sets", ())}
+    for each in grammars if sets else ():
+        lists = _arrays(list(_walk(each.get("json_schema", {})))).keys() - each.get("sets", ())
+        if both := sorted(lists & sets):
+            raise GrammarError(
+                f"uniqueItems cannot be enforced for {both[0]!r:.80}, since another schema has a "
+                "plain array of that name: rename one, or use a list in place of the set"
+            )
+
+
+def _arrays(nodes: list[Schema]) -> dict[str, list[Schema]]:
+    """What may be an array, by its key."""
     arrays: dict[str, list[Schema]] = {}
     for node in nodes:
         for key, value in _mapping(node.get("properties")).items():
@@ -163,6 +173,14 @@ def _take_sets(nodes: list[Schema]) -> list[str]:
             for each in map(_mapping, choices if isinstance(choices, list) else [value]):
                 if each.get("type", "array") == "array":
                     arrays.setdefault(key, []).append(each)
+    return arrays
+
+
+def _take_sets(nodes: list[Schema]) -> list[str]:
+    """The keys under which every array is a set of open-ended strings or integers."""
+    if not any("uniqueItems" in node for node in nodes):
+        return []
+    arrays = _arrays(nodes)
     sets = [key for key, found in arrays.items() if all(map(_is_open_set, found))]
     for key in sets:
         for each in arrays[key]:

@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from radixmesh.matchers import compile_grammar, load_vocabulary
 from radixmesh.services.tokenizer import checker
 from radixmesh.services.tokenizer.gbnf import to_lark
+from radixmesh.services.tokenizer.grammars import serialize
+from radixmesh.services.tokenizer.schemas import schema_grammar
 from radixmesh.services.tokenizer.templates import GrammarError
 from radixmesh.settings import Settings
 from tests.guides.conftest import CALL, END
@@ -210,3 +212,14 @@ def test_forced_text_is_spelled_exactly_by_a_sentencepiece_vocabulary(tmp_path, 
     text = "a a<s>²e\u0301"
     tokens = compile_grammar(vocabulary, grammar(regex=text)).compute_ff_tokens()
     assert (tokens[:2], made.decode(tokens)) == ([ids["a"], ids["▁a"]], text)
+
+
+def test_a_set_is_refused_beside_another_schemas_list_of_its_name():
+    def holding(key, **array):
+        tags = {"type": "array", "items": {"type": "string"}, **array}
+        return schema_grammar({"type": "object", "properties": {key: tags}}, key)
+
+    unique = holding("tags", uniqueItems=True)
+    assert '"sets":["tags"]' in serialize([unique, unique | {"name": "same"}, holding("other")])
+    with pytest.raises(GrammarError, match="'tags'"):
+        serialize([unique, holding("tags")])
