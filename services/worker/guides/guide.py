@@ -64,6 +64,8 @@ class Guide:
         self.processors: list[tuple[str, Processor]] = []
         self.forced: deque[int] = deque()
         """The tokens that come next, whatever the logits are."""
+        self.unsettled = False
+        """Whether the grammar forces anything now is not known until `settle`."""
         self.error = ""
         self.over = False
         """It has ended or failed. Steps in flight still draw for it, to no purpose."""
@@ -105,6 +107,7 @@ class Guide:
                 count += 1
             else:
                 self.accept(token)
+                self.settle()
         return count
 
     def take_forced(self) -> int:
@@ -119,7 +122,17 @@ class Guide:
             self.over = True
         else:
             self._advance([token])
-            self._look_ahead()
+            if self.matcher and not self._budget:
+                self.unsettled = True
+            else:
+                self._look_ahead()
+
+    def settle(self, mask: Ints | None = None) -> None:
+        """Looking for forced tokens is serial and slow. A mask that leaves a choice spares it."""
+        if self.unsettled:
+            self.unsettled = False
+            if mask is None or np.count_nonzero(mask) <= 1:
+                self._look_ahead()
 
     def amend(self, words: Ints) -> None:
         """Change the grammar's mask. A ban gives way where it would leave no token."""

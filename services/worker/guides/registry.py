@@ -59,6 +59,7 @@ class Guides:
         for slot, start, most, _ in unpack(plan.spans).reshape(-1, 4).tolist():
             if start == ADVANCE and most > 1 and (guide := self._by_slot.get(slot)):
                 tokens: list[int] = []
+                guide.settle()
                 while guide.forced and len(tokens) < min(most - 1, room):
                     tokens.append(guide.take_forced())
                 if tokens:

@@ -31,16 +31,16 @@ class Turn:
         began, codes = time.perf_counter(), self._codes
         masked: list[Guide] = []
         for span, guide in self._guides.items():
+            if (guide.matcher or guide.amends_masks) and not (guide.forced or guide.over):
+                codes[span] = len(masked)
+                masked.append(guide)
+        self._bench.fill(masked)
+        for span, guide in self._guides.items():
             if guide.forced:
                 self._forced[span] = token = guide.take_forced()
                 codes[span] = UNMASKED - 1 - token
-            elif not guide.over:
-                if guide.matcher or guide.amends_masks:
-                    codes[span] = len(masked)
-                    masked.append(guide)
-                if guide.processors:
-                    self.processed.append((span, guide))
-        self._bench.fill(masked)
+            elif guide.processors and not guide.over:
+                self.processed.append((span, guide))
         self._seconds += time.perf_counter() - began
 
     def masks(self, rows: Ints) -> Masks:

@@ -35,7 +35,7 @@ class Workbench:
         self._untimed_until = 0.0
 
     def fill(self, guides: list[Guide]) -> None:
-        """Write each one's mask into its row of `bits`."""
+        """Write each one's mask into its row of `bits`, unless it then turns out to be forced."""
         rows, began = self._rows, time.perf_counter()
         if self._was_slow:
             self._was_slow = self._time_each(guides)
@@ -47,7 +47,8 @@ class Workbench:
             is_slow = time.perf_counter() - began > MASK_SECONDS + _USUAL_SECONDS * len(matchers)
             self._was_slow = is_slow and began > self._untimed_until
         for at, guide in enumerate(guides):
-            if guide.amends_masks:
+            guide.settle(rows[at])
+            if guide.amends_masks and not guide.forced:
                 if not guide.matcher:
                     rows[at] = self._everything
                 guide.amend(rows[at])
