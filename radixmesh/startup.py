@@ -19,6 +19,9 @@ leaving = asyncio.Event()
 excuse_silence: Callable[[], None] = lambda: None  # noqa: E731
 """Tells a supervisor, if there is one, that the loop is about to block for a profile."""
 
+tell_started: Callable[[], None] = lambda: None  # noqa: E731
+"""Tells it at once, or a crash on the first request could pass for a failed start."""
+
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
@@ -40,8 +43,12 @@ def importing() -> Iterator[None]:
 
 
 def freeze_heap() -> None:
-    """Keep start-up's objects out of later garbage collections, which would stall a step."""
+    """Keep start-up's objects out of later garbage collections, which would stall a step.
+
+    A service calls this once it listens, and before its loop turns again.
+    """
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     settled.set()
+    tell_started()

@@ -26,6 +26,7 @@ class Lifeline:
         self._socket = socket.socket(fileno=0)
         self._socket_folder = socket_folder
         startup.excuse_silence = lambda: self._send(EXCUSE)
+        startup.tell_started = lambda: self._send(BEAT)
         if sys.platform == "linux":
             # Even a stopped process must wake to see its supervisor's death.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT.value)

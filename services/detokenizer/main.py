@@ -165,11 +165,11 @@ class Detokenizer(DetokenizerServicer):
 async def serve(settings: Settings) -> None:
     with phase("load vocabulary"):
         pieces, id = load_pieces(settings), tokenizer_id(settings)
-    freeze_heap()
     async with links.dial(settings.scheduler_address, settings) as scheduler:
         detokenizer = Detokenizer(pieces, scheduler, settings.freeze_timeout, id)
         process.describe = detokenizer.describe
         process.can_serve = lambda: scheduler.get_state(True) is grpc.ChannelConnectivity.READY
         register = partial(add_DetokenizerServicer_to_server, detokenizer)
         async with links.listen(settings.detokenizer_address, register, settings):
+            freeze_heap()
             await asyncio.Future()

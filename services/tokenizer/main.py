@@ -114,7 +114,7 @@ async def serve(settings: Settings) -> None:
         tokenizer = Tokenizer(settings)
         await tokenizer.warm_up()
     process.describe = tokenizer.describe
-    freeze_heap()
     register = partial(add_TokenizerServicer_to_server, tokenizer)
     async with links.listen(settings.tokenizer_address, register, settings):
+        freeze_heap()
         await asyncio.Future()

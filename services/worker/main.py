@@ -207,10 +207,10 @@ async def serve(settings: Settings) -> None:
         return await asyncio.wrap_future(thread.submit(feed_file, engine, path))
     worker = Worker(engine, thread, settings.profile_dir)
     process.describe = worker.describe
-    freeze_heap()
     async with listen(
         settings.worker_address,
         lambda server: add_WorkerServicer_to_server(worker, server),
         settings,
     ):
+        freeze_heap()
         await worker.run(settings.freeze_timeout)

@@ -1,11 +1,15 @@
 """All five services, with a worker whose steps crash, hang and run out of memory."""
 
+import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from radixmesh.cli.lifeline import BEAT
 from tests.api.clients import Refused, call, stats
 from tests.faults.inject.sitecustomize import POISON
 from tests.support.mesh import Mesh, wait_until
@@ -62,9 +66,22 @@ def test_a_request_that_crashes_workers_fails_alone_but_not_for_a_kill(mesh, fau
     with bystanders, pytest.raises(Refused, match="crashes the model's worker") as raised:
         call(mesh, "completions", [POISON])
     assert raised.value.status == 500
-    assert mesh.log().count("restarting the worker") == mesh.log().count("restarting the") == 4
-    assert "a step failed: ZeroDivisionError" in mesh.log()
-    assert "a step has made no progress" in mesh.log()
+    log = mesh.log()
+    assert log.count("restarting the worker") == log.count("restarting the") == 4, log
+    assert "a step failed: ZeroDivisionError" in log
+    assert "a step has made no progress" in log
+
+
+def test_a_crash_right_after_the_start_is_not_taken_for_a_failed_start(tmp_path):
+    code = (
+        "import os; from radixmesh import startup; from radixmesh.cli.lifeline import Lifeline;"
+        f"Lifeline({str(tmp_path)!r}); startup.freeze_heap(); os._exit(1)"
+    )
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            subprocess.run([sys.executable, "-c", code], stdin=theirs, start_new_session=True)
+        assert ours.recv(9) == BEAT
 
 
 def test_lack_of_memory_fails_only_what_never_fits_and_restarts_nothing(mesh, faults, bystanders):
