@@ -42,7 +42,10 @@ class Probes:
             path = Path(getattr(settings, f"{service}_address").removeprefix("unix:") + _SUFFIX)
             process.labels = _labels_of(path)
             path.unlink(missing_ok=True)
-            self._listen(socket.create_server(str(path), family=socket.AF_UNIX))
+            try:
+                self._listen(socket.create_server(str(path), family=socket.AF_UNIX))
+            except OSError as error:  # The folder goes when its supervisor dies.
+                raise StartupError(f"cannot listen for metrics: {error}") from error
         if address := settings.metrics_address:
             host, _, port = address.rpartition(":")
             family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET

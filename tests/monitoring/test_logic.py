@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from radixmesh import metrics, startup
 from radixmesh.cli.probes import Probes
+from radixmesh.errors import StartupError
 from radixmesh.services.scheduler.reports import Reporter
 from radixmesh.settings import Settings
 from tests.scheduler.fake_worker import capacity
@@ -66,3 +67,10 @@ def test_a_stuck_loop_is_alive_only_while_it_loads(monkeypatch):
     assert [probes.answer(path)[0] for path in ("/live", "/ready")] == [503, 503]
     loop.run_until_complete(asyncio.sleep(0.01))
     loop.close()
+
+
+def test_a_socket_folder_that_has_gone_ends_a_start_cleanly(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics.process, "labels", {})
+    settings = Settings(worker_address=f"unix:{tmp_path}/gone/worker0")
+    with pytest.raises(StartupError, match="cannot listen for metrics"):
+        Probes("worker", settings, f"{tmp_path}/gone")
