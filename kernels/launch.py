@@ -20,8 +20,8 @@ _OVERLAPS = tl.constexpr(bool(OVERLAP))
 def await_inputs():
     """Wait for the kernels before this one, and let the next one start.
 
-    Every program calls this. Before it, a program may write nothing, and read only what no kernel
-    of the step writes: weights, and the step's description.
+    Before it, a program may write nothing, and read only what no kernel of the step writes:
+    weights, and the step's description. Narrow attention is the one exception, and says why.
     """
     if _OVERLAPS:
         gdc_wait()

@@ -240,9 +240,8 @@ class Scheduler:
         if step.forgets:
             self.preparations.forget(step.forgets)
         self._flush_if_drained()
-        self._pacer.observe(step.size, result.busy_seconds, guide_seconds := result.guide_seconds)
-        if guide_seconds:
-            self.totals.guide_seconds += guide_seconds
+        self._pacer.observe(step.size, result.busy_seconds, result.guide_seconds)
+        self.totals.guide_seconds += result.guide_seconds
         self.totals.steps += 1
         self.totals.fed_tokens += step.fed_tokens
         self.totals.device_busy_seconds += result.busy_seconds

@@ -109,7 +109,7 @@ class FusedBackend:
             padded = self._size(len(step.tokens), len(items.wide) > 0)
             self._last = Description(step, items, padded, self._divider.page_size)
         size, rows = self._last.size, self._last.rows
-        self._upload(self._last.words)
+        _copy_into(self._description, self._last.words)
         if wrap:
             self._trunk(size, lambda ops: wrap(ops, rows))
         elif graph := self._graphs.get(size):
@@ -142,15 +142,10 @@ class FusedBackend:
         spans = min(rows, self._span_buckets[-1])
         return Size(rows, spans, self._divider.most_narrow(spans), wide)
 
-    def _upload(self, words: Ints) -> None:
-        staged = stage(words, self._description.device, torch.int32)
-        self._description[: len(words)].copy_(staged, non_blocking=True)
-
     def _upload_masks(self, masks: Masks, rows: int) -> None:
         codes = np.full(rows, UNMASKED, np.int32)
         codes[: len(masks.codes)] = masks.codes
-        staged = stage(codes, self._mask_codes.device, torch.int32)
-        self._mask_codes[:rows].copy_(staged, non_blocking=True)
+        _copy_into(self._mask_codes, codes)
         self._mask_bits[: len(masks.bits)].copy_(masks.bits, non_blocking=True)
 
     def _trunk(self, size: Size, wrap: Callable[[Ops], Ops] = lambda ops: ops) -> None:
@@ -205,7 +200,7 @@ class FusedBackend:
             square = self._hidden.new_zeros(64, 64)
             torch.addmm(square[0], square @ square, square)
             for size in sorted(sizes, reverse=True):
-                self._upload(blank(size, self._num_slots))
+                _copy_into(self._description, blank(size, self._num_slots))
                 prepare(size, size.rows, partial(self._trunk, size))
                 for head in () if size.wide else [(size.spans, False), (size.spans, True)]:
                     prepare(head, size.rows, partial(self._head, *head))
@@ -213,6 +208,10 @@ class FusedBackend:
             mask(self._logits[:1].float(), self._mask_codes, self._mask_bits)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+
+def _copy_into(fixed: torch.Tensor, words: Ints) -> None:
+    fixed[: len(words)].copy_(stage(words, fixed.device, torch.int32), non_blocking=True)
 
 
 def _round_up(count: int, buckets: list[int]) -> int:
