@@ -1,7 +1,7 @@
 """The host's view of the running sequences, which turns each plan into a step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import numpy as np
@@ -17,6 +17,8 @@ Jumps = Mapping[int, list[int]]
 """By slot, the tokens that an advancing span feeds after the slot's last sample."""
 
 NO_JUMPS: Jumps = MappingProxyType({})
+
+_NOTHING: Ints = np.zeros((0, 3), np.int32)
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Step:
     embeddings: Sequence[Embeddings] = ()
     streak: int = 0
     """For how many steps the same spans have advanced, and nothing else, before this one."""
+    window_table: Ints = field(default_factory=lambda: _NOTHING)
+    """As `page_table`, for layers with a window. Entries before a span's window are stale."""
+    window_writes: Ints = field(default_factory=lambda: _NOTHING)
+    state_copies: Sequence[Sequence[int]] = ()
+    """Rows of the states, as (from, to), to be copied in this order before the spans run."""
 
 
 class Slots:
@@ -44,6 +51,7 @@ class Slots:
         self._capacity, self._context_length = capacity, context_length
         pages = -(-context_length // capacity.page_size)
         self.page_table = np.zeros((capacity.num_slots, pages), np.int32)
+        self.window_table = np.zeros_like(self.page_table) if capacity.window else _NOTHING
         self._lengths = np.zeros(capacity.num_slots, np.int32)
         self._seeds = np.zeros(capacity.num_slots, np.uint64)
         self._draws = np.zeros(capacity.num_slots, DRAW)
@@ -55,16 +63,20 @@ class Slots:
             top_k = min(sampling.top_k or 2**31 - 1, 2**31 - 1)
             self._draws[slot] = (0, sampling.temperature, sampling.top_p, top_k, slot)
             self._seeds[slot] = sampling.seed
-        writes = unpack(plan.page_writes).reshape(-1, 3)
-        if len(writes):
-            if writes.min() < 0 or writes[:, 2].max() >= self._capacity.num_pages:
-                raise LinkError("a plan names a page outside the pool")
-            self.page_table[writes[:, 0], writes[:, 1]] = writes[:, 2]
-
+        writes = _write(self.page_table, plan.page_writes, self._capacity.num_pages)
         if self._advanced and self._advanced[0] == plan.spans and not (plan.admissions or jumps):
             step = self._repeat(self._advanced[1], writes)
         else:
             step = self._resolve(plan, writes, jumps)
+        step.window_table = self.window_table
+        if plan.window_writes:
+            pages = self._capacity.num_window_pages
+            step.window_writes = _write(self.window_table, plan.window_writes, pages)
+        if plan.state_copies:
+            rows = unpack(plan.state_copies)
+            if rows.min() < 0 or rows.max() >= self._capacity.num_states:
+                raise LinkError("a plan names a state outside the pool")
+            step.state_copies = rows.reshape(-1, 2).tolist()
         self._lengths[step.slots] = ends = step.starts + step.counts
         if ends.max() > self._context_length:
             raise LinkError("a plan passes the context's limit of tokens")
@@ -98,6 +110,16 @@ class Slots:
             counts += lengths
         arrays = slots, starts, counts, logits > 0, tokens, self._draws[slots], writes
         return Step(*arrays, self.page_table, plan.admissions, plan.embeddings)
+
+
+def _write(table: Ints, packed: bytes, num_pages: int) -> Ints:
+    if not packed:
+        return _NOTHING
+    writes = unpack(packed).reshape(-1, 3)
+    if writes.min() < 0 or writes[:, 2].max() >= num_pages:
+        raise LinkError("a plan names a page outside the pool")
+    table[writes[:, 0], writes[:, 1]] = writes[:, 2]
+    return writes
 
 
 def ragged_range(starts: Ints, counts: Ints) -> Ints:

@@ -20,9 +20,12 @@ class Job:
 
 
 def make_plans(capacity, jobs, seed=0):
-    """Plans, each with the jobs that it samples for. Equal prefixes share their full pages."""
-    size = capacity.page_size
-    free = random.Random(seed).sample(range(capacity.num_pages), capacity.num_pages)
+    """Plans, each with the jobs that it samples for. Equal prefixes share their full pages.
+
+    No window page is taken back, and a model with states shares nothing.
+    """
+    size, pages = capacity.page_size, min(capacity.num_pages, capacity.num_window_pages or 1 << 30)
+    free = random.Random(seed).sample(range(pages), pages)
     known, done, tables = {}, [None] * len(jobs), [[] for _ in jobs]
     totals = [len(job.prompt) + job.steps - 1 for job in jobs]
     number = 0
@@ -48,11 +51,14 @@ def make_plans(capacity, jobs, seed=0):
             if start < len(prompt):
                 budget -= count
                 tokens += prompt[start:end]
-                for index in range(start // size, end // size):
+                for index in () if capacity.num_states else range(start // size, end // size):
                     known.setdefault((*prompt[: index * size + size],), table[index])
             spans += slot, start if start < len(prompt) else ADVANCE, count, end >= len(prompt)
             sampled += [job] * (end >= len(prompt))
         plan.spans, plan.page_writes, plan.tokens = pack(spans), pack(writes), pack(tokens)
+        if capacity.window:
+            writes[2::3] = [pages - 1 - page for page in writes[2::3]]
+            plan.window_writes = pack(writes)
         number += 1
         yield plan, sampled
 

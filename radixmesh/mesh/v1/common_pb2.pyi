@@ -217,6 +217,9 @@ class Capacity(_message.Message):
     NUM_SLOTS_FIELD_NUMBER: _builtins.int
     MAX_FEED_TOKENS_FIELD_NUMBER: _builtins.int
     WHOLE_PROMPTS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    NUM_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    NUM_STATES_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """Tokens in a page; a power of two."""
     num_pages: _builtins.int
@@ -227,6 +230,15 @@ class Capacity(_message.Message):
     """Known tokens that one step may feed. Advancing spans come on top."""
     whole_prompts: _builtins.bool
     """The model attends both ways, so a prompt is fed in one span and nothing is reused."""
+    window: _builtins.int
+    """Some layers attend to at most this many tokens, the query's own among them; 0 if none does.
+    Their KV is in window pages, which have page_size tokens and are numbered from 0.
+    """
+    num_window_pages: _builtins.int
+    num_states: _builtins.int
+    """Rows of the layers that keep one state for a whole sequence; 0 if none does. Row `slot` is that
+    slot's state, row num_slots takes what padding writes, and the rest hold snapshots.
+    """
     def __init__(
         self,
         *,
@@ -235,10 +247,13 @@ class Capacity(_message.Message):
         num_slots: _builtins.int = ...,
         max_feed_tokens: _builtins.int = ...,
         whole_prompts: _builtins.bool = ...,
+        window: _builtins.int = ...,
+        num_window_pages: _builtins.int = ...,
+        num_states: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_pages", b"num_pages", "num_slots", b"num_slots", "page_size", b"page_size", "whole_prompts", b"whole_prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_pages", b"num_pages", "num_slots", b"num_slots", "num_states", b"num_states", "num_window_pages", b"num_window_pages", "page_size", b"page_size", "whole_prompts", b"whole_prompts", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -532,6 +532,8 @@ class Report(_message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     RECENT_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     RECENT_FED_TOKENS_FIELD_NUMBER: _builtins.int
+    HELD_WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Of the link that asked."""
     waiting: _builtins.int
@@ -545,6 +547,8 @@ class Report(_message.Message):
     recent_cached_tokens: _builtins.int
     """In about the last ten seconds."""
     recent_fed_tokens: _builtins.int
+    held_window_tokens: _builtins.int
+    snapshots: _builtins.int
     def __init__(
         self,
         *,
@@ -556,10 +560,12 @@ class Report(_message.Message):
         tokens_per_second: _builtins.float = ...,
         recent_cached_tokens: _builtins.int = ...,
         recent_fed_tokens: _builtins.int = ...,
+        held_window_tokens: _builtins.int = ...,
+        snapshots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "held_window_tokens", b"held_window_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "snapshots", b"snapshots", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -612,6 +618,9 @@ class Stats(_message.Message):
     SCHEDULER_SECONDS_FIELD_NUMBER: _builtins.int
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     EVICTED_PAGES_FIELD_NUMBER: _builtins.int
+    HELD_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    EVICTABLE_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     GUIDE_SECONDS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
@@ -635,6 +644,11 @@ class Stats(_message.Message):
     """Known tokens that have yet to be fed, or found in the cache."""
     evicted_pages: _builtins.int
     """To make room; a flush does not count."""
+    held_window_pages: _builtins.int
+    """Window pages that running sequences hold, and those that only the prefix cache keeps."""
+    evictable_window_pages: _builtins.int
+    snapshots: _builtins.int
+    """Snapshots of states, in the prefix cache or on their way there."""
     forced_tokens: _builtins.int
     """Of generated_tokens."""
     guide_seconds: _builtins.float
@@ -658,12 +672,15 @@ class Stats(_message.Message):
         scheduler_seconds: _builtins.float = ...,
         waiting_tokens: _builtins.int = ...,
         evicted_pages: _builtins.int = ...,
+        held_window_pages: _builtins.int = ...,
+        evictable_window_pages: _builtins.int = ...,
+        snapshots: _builtins.int = ...,
         forced_tokens: _builtins.int = ...,
         guide_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "evicted_pages", b"evicted_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "evictable_window_pages", b"evictable_window_pages", "evicted_pages", b"evicted_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "held_window_pages", b"held_window_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "snapshots", b"snapshots", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -247,8 +247,8 @@ Global___Fault: _TypeAlias = Fault  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
-    """One step. Plans run in order and in full: first admissions, then page writes, then all spans.
-    Within a step, every span's KV is written before any span attends.
+    """One step. Plans run in order and in full: first admissions, then page writes and copies, then all
+    spans. Within a step, every span's KV is written before any span attends.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -259,6 +259,8 @@ class Plan(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    WINDOW_WRITES_FIELD_NUMBER: _builtins.int
+    STATE_COPIES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Counts from 0 in each epoch."""
     page_writes: _builtins.bytes
@@ -277,6 +279,14 @@ class Plan(_message.Message):
     """
     tokens: _builtins.bytes
     """Array of the known tokens of all feeding spans, in their order."""
+    window_writes: _builtins.bytes
+    """As page_writes, for the slots' tables of window pages. An entry that lies wholly before a span's
+    window may lead to another sequence's KV.
+    """
+    state_copies: _builtins.bytes
+    """Array of (from, to): rows of the states, copied in this order. A span goes on from its slot's
+    state, or from zeros if it starts at position 0.
+    """
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
@@ -292,10 +302,12 @@ class Plan(_message.Message):
         spans: _builtins.bytes = ...,
         tokens: _builtins.bytes = ...,
         embeddings: _abc.Iterable[Global___Embeddings] | None = ...,
+        window_writes: _builtins.bytes = ...,
+        state_copies: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "embeddings", b"embeddings", "page_writes", b"page_writes", "spans", b"spans", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "embeddings", b"embeddings", "page_writes", b"page_writes", "spans", b"spans", "state_copies", b"state_copies", "step", b"step", "tokens", b"tokens", "window_writes", b"window_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
