@@ -55,7 +55,7 @@ class Batch:
         self._advancing: dict[Sequence, None] = {}
         # Those among them that may jump.
         self._jumping: dict[Sequence, None] = {}
-        self._retired: dict[Sequence, None] = {}
+        self._retired = pool.retired
         # These describe the step that is being planned.
         self._barred_slots = 0
         self._headroom: int | None = None
@@ -70,13 +70,17 @@ class Batch:
         may_start &= self._make_room(step) or not self._advancing
         self._advance(step)
         while step.budget > 0 and (sequence := shares.next(may_start and self._free_slots() > 0)):
-            if sequence is sequence.tenant.feeding:
-                self._feed(step, sequence)
+            if sequence in sequence.tenant.feeding:
+                may_start &= self._feed(step, sequence)
             elif not self._admit(step, sequence):
                 # Nobody passes it, or a large sequence would never start.
                 may_start = False
         if step.size:
             shares.end_step()
+        elif not self.in_flight and any(shares.running()):
+            # Those that are partly fed wait for each other's pages.
+            self._preempt(shares.victim())
+            self.fill(step, slots, may_start=False)
 
     def clear(self) -> bool:
         """Preempt everyone. Returns whether their steps are back."""
@@ -102,7 +106,6 @@ class Batch:
             self._shares.dequeue(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._retired.pop(sequence, None)
         self._pool.release(sequence)
         if not sequence.ended:
             self._shares.enqueue(sequence)
@@ -110,7 +113,9 @@ class Batch:
     def _begin_step(self, slots: int) -> None:
         self._barred_slots = max(self._num_slots - slots, 0)
         self._headroom = None
-        self._shares.begin_step(self._num_slots - self._barred_slots, int(self.horizon.tokens))
+        horizon = int(self.horizon.tokens)
+        self._shares.begin_step(self._num_slots - self._barred_slots, horizon)
+        self._pool.begin_step(horizon)
 
     def _retire(self, sequence: Sequence, last_step: Step | None) -> None:
         self._shares.stop(sequence)
@@ -127,18 +132,14 @@ class Batch:
         self._totals.preemptions += 1
         self._retire(sequence, self.in_flight[-1] if self.in_flight else None)
 
-    def _pages_in_sight(self) -> int:
-        """With those on their way back. Shared pages make that a hope, which later steps mend."""
-        returning = sum(sequence.room for sequence in self._retired) // self._pool.page_size
-        return self._pool.available() + returning
-
     def _make_way(self, sequence: Sequence, slots: int) -> None:
         """Take back what others have borrowed, until `sequence` will fit."""
         pool, reach = self._pool, self._reach(sequence)
         while (
             self._free_slots() + len(self._retired) < slots
-            or pool.cost(pool.find_prefix(sequence), reach) + self._growth()
-            > self._pages_in_sight()
+            or pool.cost(prefix := pool.find_prefix(sequence), reach) + self._growth()
+            > pool.available(hopeful=True)
+            or not pool.admits(sequence, prefix, hopeful=True)
         ) and (borrower := self._shares.borrower(sequence.tenant)):
             self._preempt(borrower)
 
@@ -147,14 +148,14 @@ class Batch:
         full = [each for each in self._advancing if each.planned == each.room < each.limit - 1]
         if not full:
             return True
-        enough = len(full) <= self._pool.available()
+        enough = len(full) <= self._pool.spare()
         if not enough:
             self._preempt_for(full)
-        step.write_pages(self._pool.grow(full[: self._pool.available()]))
+        step.write_pages(self._pool.grow(full[: self._pool.spare()]))
         return enough
 
     def _preempt_for(self, full: list[Sequence]) -> None:
-        while len(full) > self._pages_in_sight():
+        while len(full) > self._pool.spare(hopeful=True):
             victim = self._shares.victim()
             if victim in full:
                 full.remove(victim)
@@ -177,7 +178,7 @@ class Batch:
     def _jump(self, step: Step) -> None:
         """Only a result tells how far a jump went, so until then `planned` counts it in full."""
         pool = self._pool
-        spare = pool.available() - len(self._advancing)
+        spare = pool.spare() - len(self._advancing)
         for sequence in self._jumping:
             # Half of what is left, so that the steps behind this one need not sit out.
             most = min((sequence.limit - sequence.planned) // 2, LONGEST_JUMP, step.budget)
@@ -188,17 +189,24 @@ class Batch:
                 step.jump(sequence, most)
                 sequence.planned += most
 
-    def _feed(self, step: Step, sequence: Sequence) -> None:
-        known, start = len(sequence.tokens), sequence.planned
-        sequence.planned = end = step.feed(sequence, start)
-        self._pool.share(sequence, end)
+    def _feed(self, step: Step, sequence: Sequence) -> bool:
+        """Returns whether the pool had room for any token."""
+        known, start, most = len(sequence.tokens), sequence.planned, step.affords(sequence)
+        sequence.planned = end = self._pool.feed(sequence, most)
         self._shares.fed(sequence, end - start)
+        if end == start:
+            return False
+        step.feed(sequence, start, end)
+        if most < known:
+            # Even if the pool stopped it short, nobody passes it.
+            step.budget = 0
         if end + 1 == sequence.limit:
             self._retire(sequence, step)
         elif end == known:
             self._advancing[sequence] = None
             if sequence.jumps:
                 self._jumping[sequence] = None
+        return True
 
     def _free_slots(self) -> int:
         return len(self._pool.free_slots) - self._barred_slots
@@ -230,6 +238,8 @@ class Batch:
         prefix = pool.find_prefix(sequence)
         reach = self._reach(sequence)
         if pool.cost(prefix, reach) + self._headroom > pool.available():
+            return False
+        if not pool.admits(sequence, prefix):
             return False
         pages = pool.acquire(sequence, prefix)
         self._headroom += pool.pages_for(reach) - len(pages)

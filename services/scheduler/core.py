@@ -10,6 +10,7 @@ from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Prepared, Result
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
+from radixmesh.services.scheduler.companions import CompanionPool, Kind
 from radixmesh.services.scheduler.extras import Extras, needs_extras
 from radixmesh.services.scheduler.faults import MOST_INTERRUPTIONS, Lessons, Trials
 from radixmesh.services.scheduler.pacing import Pacer
@@ -18,8 +19,10 @@ from radixmesh.services.scheduler.preparations import Preparations
 from radixmesh.services.scheduler.radix_tree import EVICTION_POLICIES
 from radixmesh.services.scheduler.sequence import Client, ProtocolError, Sequence
 from radixmesh.services.scheduler.shares import Shares, Tenant
+from radixmesh.services.scheduler.snapshots import Snapshots
 from radixmesh.services.scheduler.step import Step
 from radixmesh.services.scheduler.waiting import make_policy
+from radixmesh.services.scheduler.windows import Windows
 from radixmesh.settings import Settings
 
 DEADLINE_GRAIN_SECONDS = 0.02
@@ -32,6 +35,17 @@ _CRASHED = "this request crashes the model's worker, even when it runs alone"
 _FATAL = "the model's worker is lost whenever this request runs, even when it runs alone"
 _UNPREPARED = "the model's worker is lost whenever it prepares this request"
 _TOO_LARGE = "the model's worker has too little memory for this request, even when it runs alone"
+
+
+def _make_pool(settings: Settings, capacity: Capacity) -> PagePool:
+    eviction = EVICTION_POLICIES[settings.radix_eviction_policy]
+    reuse = not settings.disable_radix_cache
+    kinds: list[Kind] = [Windows(capacity)] if capacity.window else []
+    if capacity.num_states and reuse:
+        kinds.append(Snapshots(capacity))
+    if kinds:
+        return CompanionPool(capacity, eviction, reuse, kinds)
+    return PagePool(capacity, eviction, reuse)
 
 
 class Scheduler:
@@ -50,10 +64,9 @@ class Scheduler:
         self._model = model
         self._capacity = capacity
         self._max_queued = settings.max_queued_requests
-        eviction = EVICTION_POLICIES[settings.radix_eviction_policy]
-        self._pool = PagePool(capacity, eviction, not settings.disable_radix_cache)
+        self._pool = _make_pool(settings, capacity)
         policy = make_policy(settings.schedule_policy, self._pool.find_prefix, settings.random_seed)
-        self._shares = Shares(policy, capacity.num_pages, capacity.page_size)
+        self._shares = Shares(policy, capacity.num_pages, capacity.page_size, self._pool.weigh)
         self._batch = Batch(capacity, self._pool, self._shares, self.totals)
         self._lessons = lessons or Lessons()
         self._trials = Trials()
@@ -132,11 +145,8 @@ class Scheduler:
             running=self._live - waiting,
             waiting=waiting,
             waiting_tokens=self._shares.unfed_tokens(),
-            free_pages=len(self._pool.free_pages),
-            evicted_pages=self._pool.evicted_pages,
-            evictable_pages=self._pool.tree.evictable_pages,
-            held_pages=self._pool.num_pages - self._pool.available(),
         )
+        self._pool.count(stats)
         stats.MergeFrom(self.totals)
         return stats
 
@@ -220,7 +230,8 @@ class Scheduler:
         step.follows_rest, self._rested = self._rested, False
         self._next_step += 1
         in_flight.append(step)
-        return step.seal()
+        self._pool.seal(plan := step.seal())
+        return plan
 
     def apply(self, result: Result) -> None:
         if not self._batch.in_flight:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 
 from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.mesh.v1.scheduler_pb2 import Stats
+from radixmesh.mesh.v1.worker_pb2 import Plan
 from radixmesh.services.scheduler.radix_tree import Node, RadixTree, Rank
 from radixmesh.services.scheduler.sequence import Sequence
 
@@ -26,6 +29,15 @@ class _Table:
 
 
 class PagePool:
+    """For a model that keeps every token's KV and nothing else. `CompanionPool` adds the rest.
+
+    A `hopeful` answer counts on what comes back with the steps in flight. Shared pages make that
+    a hope, which later steps mend.
+    """
+
+    weigh: Callable[[int], float] | None = None
+    """How many pages a sequence of so many counts as, if it takes a larger part of another pool."""
+
     def __init__(self, capacity: Capacity, eviction: Rank, reuse_prefixes: bool) -> None:
         self.page_size = capacity.page_size
         self.num_pages = capacity.num_pages
@@ -33,11 +45,18 @@ class PagePool:
         self.free_pages = array("i", range(self.num_pages))
         self.evicted_pages = 0
         self.free_slots = list(reversed(range(capacity.num_slots)))
+        self.retired: dict[Sequence, None] = {}
+        """Those that hold a slot only until the steps in flight are back."""
         self._reuse_prefixes = reuse_prefixes and not capacity.whole_prompts
         self._tables: dict[int, _Table] = {}
 
-    def available(self) -> int:
-        return len(self.free_pages) + self.tree.evictable_pages
+    def available(self, hopeful: bool = False) -> int:
+        returning = sum(each.room for each in self.retired) // self.page_size if hopeful else 0
+        return len(self.free_pages) + self.tree.evictable_pages + returning
+
+    def spare(self, hopeful: bool = False) -> int:
+        """How many times a sequence can grow."""
+        return self.available(hopeful)
 
     def pages_for(self, positions: int) -> int:
         return -(-positions // self.page_size)
@@ -53,6 +72,13 @@ class PagePool:
         """By how much `available` falls if a sequence of that length starts from `prefix`."""
         return self.pages_for(positions) - prefix.end + self.tree.evictable_above(prefix)
 
+    def admits(self, sequence: Sequence, prefix: Node, hopeful: bool = False) -> bool:
+        """Whether it can start from `prefix`, given a slot and its cost in pages."""
+        return True
+
+    def begin_step(self, horizon: int) -> None:
+        pass
+
     def acquire(self, sequence: Sequence, prefix: Node) -> array[int]:
         """Give `sequence` a slot and pages for its known tokens. Returns its page table."""
         pages = self.tree.reuse(prefix)
@@ -62,6 +88,11 @@ class PagePool:
         sequence.room = len(pages) * self.page_size
         self._tables[sequence.slot] = _Table(prefix, pages)
         return pages
+
+    def feed(self, sequence: Sequence, end: int) -> int:
+        """Get ready for a span of known tokens up to `end` at most. Returns where it stops."""
+        self.share(sequence, end)
+        return end
 
     def grow(self, sequences: list[Sequence]) -> list[int]:
         """Give each one more page. Returns the page writes."""
@@ -86,13 +117,22 @@ class PagePool:
 
     def release(self, sequence: Sequence) -> None:
         """Take back the slot and pages, which no step in flight may name."""
+        self.retired.pop(sequence, None)
         table = self._tables.pop(sequence.slot)
         self.free_pages += table.pages[table.node.end :] + table.duplicates
         self.tree.unlock(table.node)
         self.free_slots.append(sequence.slot)
 
+    def seal(self, plan: Plan) -> None:
+        """Add what the plan needs besides its page writes."""
+
     def flush(self) -> None:
-        self.free_pages += self.tree.evict(self.tree.evictable_pages)
+        self._evict(self.tree.evictable_pages)
+
+    def count(self, stats: Stats) -> None:
+        stats.free_pages, stats.evictable_pages = len(self.free_pages), self.tree.evictable_pages
+        stats.held_pages = self.num_pages - self.available()
+        stats.evicted_pages = self.evicted_pages
 
     def check_unused(self) -> None:
         if self._tables or self.available() != self.num_pages or self.tree.root.locks != 1:
@@ -101,10 +141,13 @@ class PagePool:
                 f"{len(self._tables)} slots and {self.tree.root.locks - 1} prefixes are held"
             )
 
+    def _evict(self, count: int) -> None:
+        self.free_pages += self.tree.evict(count)
+
     def _take(self, count: int) -> array[int]:
         if count > len(self.free_pages):
             self.evicted_pages += count - len(self.free_pages)
-            self.free_pages += self.tree.evict(count - len(self.free_pages))
+            self._evict(count - len(self.free_pages))
         rest = len(self.free_pages) - count
         pages = self.free_pages[rest:]
         del self.free_pages[rest:]

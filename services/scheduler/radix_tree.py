@@ -105,6 +105,21 @@ class RadixTree:
             node = node.parent
         return array("i", b"".join(reversed(runs)))
 
+    def path(self, node: Node, start: int = 0) -> array[int]:
+        """The pages from the root to the end of `node`, but for the first `start`."""
+        runs = []
+        while node.end > start:
+            runs.append(node.pages[start - node.end :])
+            node = node.parent
+        return array("i", b"".join(reversed(runs)))
+
+    def ancestor(self, node: Node, end: int) -> Node:
+        """The node that ends after `end` pages on the way to `node`."""
+        while node.end > end:
+            before = node.parent.end
+            node = node.parent if before >= end else self._split(node, end - before)
+        return node
+
     def evictable_above(self, node: Node) -> int:
         """How many evictable pages a lock on `node` would hold."""
         end = node.end

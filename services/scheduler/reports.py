@@ -67,6 +67,8 @@ class Reporter:
             waiting=len(client.sequences) - running,
             evicted_tokens=(stats.evicted_pages - told) * size,
             links=links,
+            held_window_tokens=stats.held_window_pages * size,
+            snapshots=stats.snapshots,
             held_tokens=stats.held_pages * size,
             tokens_per_second=(stats.generated_tokens - before.generated_tokens)
             / max(now - then, TICK_SECONDS),
@@ -87,7 +89,27 @@ class Reporter:
         pool = {"held": stats.held_pages, "cached": stats.evictable_pages, "free": stats.free_pages}
         for state, pages in pool.items():
             page.gauge("radixmesh_pool_tokens", "The KV pool.", pages * size, state=state)
+        self._describe_kinds(page, stats)
         self._describe_tenants(page)
+
+    def _describe_kinds(self, page: Page, stats: pb.Stats) -> None:
+        capacity = self._capacity
+        if capacity.window:
+            held, cached = stats.held_window_pages, stats.evictable_window_pages
+            free = capacity.num_window_pages - held - cached
+            for state, pages in {"held": held, "cached": cached, "free": free}.items():
+                help, tokens = "The KV pool of layers with a window.", pages * capacity.page_size
+                page.gauge("radixmesh_window_pool_tokens", help, tokens, state=state)
+        if capacity.num_states:
+            free = capacity.num_states - capacity.num_slots - 1 - stats.snapshots
+            for state, rows in {"cached": stats.snapshots, "free": free}.items():
+                help = "The pool for snapshots of states."
+                page.gauge("radixmesh_snapshots", help, rows, state=state)
+
+    def _usage(self, stats: pb.Stats) -> float:
+        """Of the fuller pool."""
+        windows = stats.held_window_pages / (self._capacity.num_window_pages or 1)
+        return max(stats.held_pages / self._capacity.num_pages, windows)
 
     def _describe_tenants(self, page: Page) -> None:
         live = self._core.tenants()
@@ -115,7 +137,7 @@ class Reporter:
             "prompt_per_second": round(fed / seconds, 1),
             "step_ms": round(1000 * busy / gain["steps"], 2),
             "device_idle": round(idle / (busy + idle or 1), 3),
-            "token_usage": round(stats.held_pages / self._capacity.num_pages, 3),
+            "token_usage": round(self._usage(stats), 3),
             "cache_hit_rate": round(cached / (cached + fed or 1), 3),
             "preemptions": gain["preemptions"],
         }

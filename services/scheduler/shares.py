@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 
 from radixmesh.services.scheduler.sequence import Sequence
@@ -19,13 +19,14 @@ class Tenant:
         self.weight = 1.0
         self.live = 0
         self.waiting = PriorityQueue(policy)
-        # In the order of admission. Only the latest can be partly fed.
+        # In the order of admission.
         self.running: dict[Sequence, None] = {}
-        self.feeding: Sequence | None = None
+        # Those that are partly fed, each with the turn that it had last, and in that order.
+        self.feeding: dict[Sequence, int] = {}
         # Tokens for each unit of weight. Only the differences between tenants mean anything.
         self.served = 0.0
         # What its running sequences will hold at the horizon. Counted only when it matters.
-        self.pages = 0
+        self.pages = 0.0
 
     @property
     def backlogged(self) -> bool:
@@ -38,7 +39,10 @@ class Shares:
     Tenants within their shares go first, and among equals the one that was served least.
     """
 
-    def __init__(self, policy: Policy, num_pages: int, page_size: int) -> None:
+    def __init__(
+        self, policy: Policy, num_pages: int, page_size: int, weigh: Callable[[int], float] | None
+    ) -> None:
+        self._weigh = weigh
         self.waiting = 0
         self._policy = policy
         self._num_pages, self._page_size = num_pages, page_size
@@ -95,13 +99,14 @@ class Shares:
     def fed(self, sequence: Sequence, count: int) -> None:
         tenant = sequence.tenant
         tenant.served += count / tenant.weight
-        tenant.feeding = sequence if sequence.planned < len(sequence.tokens) else None
+        tenant.feeding.pop(sequence, None)
+        if sequence.planned < len(sequence.tokens):
+            tenant.feeding[sequence] = self._turn
 
     def stop(self, sequence: Sequence) -> None:
         tenant = sequence.tenant
         del tenant.running[sequence]
-        if tenant.feeding is sequence:
-            tenant.feeding = None
+        tenant.feeding.pop(sequence, None)
         if self._counted:
             tenant.pages -= self._footprint(sequence)
 
@@ -114,7 +119,7 @@ class Shares:
             yield from tenant.running
 
     def unfed_tokens(self) -> int:
-        feeding = [each.feeding for each in self._tenants.values() if each.feeding]
+        feeding = [each for tenant in self._tenants.values() for each in tenant.feeding]
         return self._waiting_tokens + sum(len(each.tokens) - each.planned for each in feeding)
 
     def begin_step(self, slots: int, horizon: int) -> None:
@@ -130,12 +135,14 @@ class Shares:
     def next(self, may_start: bool) -> Sequence | None:
         """The sequence to feed now: one that is partly fed, or if `may_start`, one that waits."""
         tenants = [
-            each for each in self._tenants.values() if each.feeding or (may_start and each.waiting)
+            each
+            for each in self._tenants.values()
+            if (each.feeding and self._due(each)) or (may_start and each.waiting)
         ]
         if not tenants:
             return None
         tenant = tenants[0] if len(tenants) == 1 else self._choose(tenants)[0]
-        return tenant.feeding or tenant.waiting.first(self._turn)
+        return self._due(tenant) or tenant.waiting.first(self._turn)
 
     def claim(self) -> tuple[Sequence, int] | None:
         """A waiting sequence for which others must give way, and the slots due to its tenant."""
@@ -169,6 +176,12 @@ class Shares:
             self._count()
         return _least_wanted(max(tenants, key=lambda each: each.pages / each.weight))
 
+    def _due(self, tenant: Tenant) -> Sequence | None:
+        """A partly fed sequence that has not had its turn in this step."""
+        for sequence, turn in tenant.feeding.items():
+            return sequence if turn != self._turn else None
+        return None
+
     def _choose(self, tenants: list[Tenant]) -> tuple[Tenant, bool]:
         """Who goes first, and whether it is entitled to."""
         self._count()
@@ -177,7 +190,7 @@ class Shares:
         if not tenants[0].running:
             return tenants[0], True
         for tenant in tenants:
-            if tenant.feeding or self._load(tenant, tenant.waiting.first(self._turn)) <= 1:
+            if self._due(tenant) or self._load(tenant, tenant.waiting.first(self._turn)) <= 1:
                 return tenant, True
         return tenants[0], False
 
@@ -197,12 +210,13 @@ class Shares:
             for tenant in self._tenants.values():
                 tenant.pages = sum(map(self._footprint, tenant.running))
 
-    def _footprint(self, sequence: Sequence) -> int:
+    def _footprint(self, sequence: Sequence) -> float:
         """A page counts in full for each sequence that shares it."""
         reach = len(sequence.tokens) + self._horizon
         if reach >= sequence.limit:
             reach = sequence.limit - 1
-        return -(-reach // self._page_size)
+        pages = -(-reach // self._page_size)
+        return self._weigh(pages) if self._weigh else pages
 
 
 def _least_wanted(tenant: Tenant) -> Sequence:

@@ -77,15 +77,15 @@ class Step:
         self.jumps[sequence] = most
         self.advanced_tokens += 1
 
-    def feed(self, sequence: Sequence, start: int) -> int:
-        """Feed known tokens as the budget allows, and sample if they are the last.
+    def affords(self, sequence: Sequence) -> int:
+        """Up to where the budget lets it be fed."""
+        cost = sequence.extras.token_cost if sequence.extras else 1
+        return min(len(sequence.tokens), sequence.planned - (-self.budget // cost))
 
-        Returns their end. If some are left, so that this span must be the last, no budget is.
-        """
+    def feed(self, sequence: Sequence, start: int, end: int) -> None:
+        """Feed known tokens, and sample if they are the last."""
         extras, known = sequence.extras, len(sequence.tokens)
-        cost = extras.token_cost if extras else 1
-        end = min(known, start - (-self.budget // cost))
-        self.budget -= (end - start) * cost
+        self.budget -= (end - start) * (extras.token_cost if extras else 1)
         samples = end == known and sequence.generates
         self._spans.append(_pack_span(sequence.slot, start, end - start, samples))
         self._tokens += sequence.tokens[start:end]
@@ -98,7 +98,6 @@ class Step:
             self.fed_with_extras.append(sequence)
             if values := extras.embeddings(start, end):
                 self._plan.embeddings.add(slot=sequence.slot, values=values)
-        return end
 
     def seal(self) -> Plan:
         plan = self._plan

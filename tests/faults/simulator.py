@@ -28,6 +28,7 @@ from tests.scheduler.fake_worker import (
     MODEL,
     VOCABULARY,
     FakeWorker,
+    add_kinds,
     capacity,
     expected_output,
     logprob_at,
@@ -66,6 +67,8 @@ class Replica:
         page_size = rng.choice([1, 4, 16])
         pages = rng.choice([96, 160, 800]) // page_size
         self.capacity = capacity(page_size, pages, rng.choice([2, 8]), rng.choice([5, 64]))
+        if rng.random() < 0.25:
+            add_kinds(rng, self.capacity)
         self.settings = Settings(
             schedule_policy=rng.choice(POLICIES), disable_overlap_schedule=rng.random() < 0.3
         )

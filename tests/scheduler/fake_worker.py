@@ -3,6 +3,9 @@
 Each KV cell holds a hash of the tokens up to its position. A token is derived from every cell
 that the slot's page table leads to. A hidden state is the cell's bytes, and an input embedding
 stands for the token that its bytes spell. With a grammar, some tokens force the next few.
+
+Window pages hold the same hashes, and a slot's state is that of its latest position. Every span
+checks that it finds them so.
 """
 
 import zlib
@@ -20,13 +23,26 @@ MODEL = ModelInfo(
 )
 
 
-def capacity(page_size=4, num_pages=64, num_slots=8, max_feed_tokens=32):
+def capacity(page_size=4, num_pages=64, num_slots=8, max_feed_tokens=32, **kinds):
     return Capacity(
         page_size=page_size,
         num_pages=num_pages,
         num_slots=num_slots,
         max_feed_tokens=max_feed_tokens,
+        **kinds,
     )
+
+
+def add_kinds(rng, capacity):
+    """Give it a window, states or both, in pools from the smallest to ample."""
+    windows, states = rng.choice([(True, False), (False, True), (True, True)])
+    if windows:
+        capacity.window = rng.choice([1, 2, 5, 16, 17, 40, 1000])
+        least = min(-(-(capacity.window - 1) // capacity.page_size) + 1, capacity.num_pages)
+        capacity.num_window_pages = least * rng.choice([1, 1, 2, 5]) + rng.choice([0, 1, 3, 50])
+    if states:
+        capacity.num_states = capacity.num_slots + 1 + rng.choice([0, 1, 2, 8, 64])
+    return capacity
 
 
 def next_cell(previous, token):
@@ -78,6 +94,7 @@ def expected_output(order):
 class Slot:
     def __init__(self):
         self.table = {}
+        self.window_table = {}
         self.sampling = None
         self.extras = Extras()
         self.output = []
@@ -92,6 +109,8 @@ class FakeWorker:
         self.capacity = capacity
         self.busy_seconds = busy_seconds
         self.cells = np.full((capacity.num_pages, capacity.page_size), -1, np.int32)
+        self.window_cells = np.full((capacity.num_window_pages, capacity.page_size), -1, np.int32)
+        self.states = [-1] * capacity.num_states
         self.slots = [Slot() for _ in range(capacity.num_slots)]
         self.steps = 0
         self.guides = {}
@@ -117,6 +136,12 @@ class FakeWorker:
         for number, index, page in unpack(plan.page_writes).reshape(-1, 3).tolist():
             assert 0 <= page < self.capacity.num_pages
             self.slots[number].table[index] = page
+        for number, index, page in unpack(plan.window_writes).reshape(-1, 3).tolist():
+            assert 0 <= page < self.capacity.num_window_pages
+            self.slots[number].window_table[index] = page
+        for source, target in unpack(plan.state_copies).reshape(-1, 2).tolist():
+            assert min(source, target) < self.capacity.num_slots < max(source, target)
+            self.states[target] = self.states[source]
         spans = unpack(plan.spans).reshape(-1, 4).tolist()
         embeddings = {one.slot: unpack(one.values).tolist() for one in plan.embeddings}
         self._write(spans, unpack(plan.tokens).tolist(), embeddings)
@@ -134,7 +159,7 @@ class FakeWorker:
         assert len(known) <= self.capacity.max_feed_tokens
         feeds = [span[1] != ADVANCE for span in spans]
         assert feeds == sorted(feeds), "advancing spans come first"
-        written = set()
+        written, looks = set(), []
         for number, start, count, logits in spans:
             slot = self.slots[number]
             slot.jump = []
@@ -153,14 +178,33 @@ class FakeWorker:
                 assert len(given) <= count
                 tokens[: len(given)] = given
             cell = int(self.cells[self._locate(slot, start - 1)]) if start else 0
+            if self.states and start:
+                assert self.states[number] == cell, "wrong state"
             for position, token in enumerate(tokens, start):
                 place = self._locate(slot, position)
                 assert place not in written, "two spans write one cell"
                 written.add(place)
                 self.cells[place] = cell = next_cell(cell, token)
+                if self.capacity.window:
+                    page = slot.window_table[position // self.capacity.page_size]
+                    self.window_cells[page, place[1]] = cell
             slot.length, slot.token = start + len(tokens), None
+            if self.states:
+                self.states[number] = cell
+            if self.capacity.window:
+                looks.append((slot, max(start + 1 - self.capacity.window, 0)))
+        for slot, first in looks:
+            self._check_window(slot, first)
         assert not known
         assert not embeddings
+
+    def _check_window(self, slot, first):
+        size = self.capacity.page_size
+        indices = range(first // size, -(-slot.length // size))
+        seen = slice(first % size, first % size + slot.length - first)
+        whole = self.cells[[slot.table[index] for index in indices]]
+        window = self.window_cells[[slot.window_table.get(index, 0) for index in indices]]
+        assert (whole.ravel()[seen] == window.ravel()[seen]).all(), "wrong window"
 
     def _read(self, number, count, result):
         slot = self.slots[number]

@@ -15,6 +15,7 @@ from tests.scheduler.fake_worker import (
     MODEL,
     VOCABULARY,
     FakeWorker,
+    add_kinds,
     capacity,
     count_forced,
     expected_cells,
@@ -186,6 +187,7 @@ class Rig:
         self.records = []
         stats = self.core.stats()
         assert (stats.running, stats.waiting, stats.held_pages) == (0, 0, 0)
+        assert not stats.held_window_pages
         assert stats.free_pages + stats.evictable_pages == self.worker.capacity.num_pages
         return stats
 
@@ -194,16 +196,17 @@ class ShortHorizon(Horizon):
     tokens = property(lambda self: 1, lambda self, value: None)
 
 
-def random_rig(rng):
+def random_rig(rng, kinds):
     page_size = rng.choice([1, 2, 3, 4, 16])
     policy = rng.choice(POLICIES)
+    pool = capacity(
+        page_size,
+        num_pages=-(-rng.choice([40, 70, 130, 200, 600]) // page_size),
+        num_slots=rng.choice([1, 3, 8, 32, 32]),
+        max_feed_tokens=rng.choice([1, 5, 16, 37, 512]),
+    )
     return Rig(
-        capacity(
-            page_size,
-            num_pages=-(-rng.choice([40, 70, 130, 200, 600]) // page_size),
-            num_slots=rng.choice([1, 3, 8, 32, 32]),
-            max_feed_tokens=rng.choice([1, 5, 16, 37, 512]),
-        ),
+        add_kinds(rng, pool) if kinds else pool,
         schedule_policy=policy,
         radix_eviction_policy=rng.choice(["lru", "lfu"]),
         disable_radix_cache=policy not in CACHE_AWARE_POLICIES and rng.random() < 0.2,
@@ -248,10 +251,10 @@ def random_order(rng, id, histories, pool_tokens):
     return made
 
 
-def simulate(seed, events=200):
-    """One seeded run. Returns the final stats."""
+def simulate(seed, events=200, kinds=False):
+    """One seeded run, with windows or states if `kinds`. Returns the final stats."""
     rng = random.Random(seed)
-    rig = random_rig(rng)
+    rig = random_rig(rng, kinds)
     pool = rig.worker.capacity
     if rng.random() < 0.5:
         # Reckless admission, so that preemption meets every other event.
@@ -280,4 +283,6 @@ def simulate(seed, events=200):
     stats = rig.finish()
     assert not rig.flush().error
     assert sorted(rig.core._pool.free_pages) == list(range(pool.num_pages))
+    for kind in getattr(rig.core._pool, "kinds", ()):
+        assert len(set(kind.shelf.free)) == len(kind.shelf.free) == kind.shelf.size
     return stats

@@ -6,6 +6,8 @@ from radixmesh.prefixes import scope
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.extras import Extras
 from radixmesh.services.scheduler.pages import LeakError, PagePool
+from radixmesh.services.scheduler.snapshots import Snapshots
+from radixmesh.services.scheduler.windows import Windows
 from tests.scheduler.simulator import simulate
 
 SEEDS = 50
@@ -18,6 +20,15 @@ def test_every_sequence_gets_its_solo_output_and_nothing_leaks(first_seed):
         print("seed", seed)
         runs.append(simulate(seed))
     for total in ("preemptions", "cancellations", "cached_tokens", "forced_tokens"):
+        assert sum(getattr(stats, total) for stats in runs) > SEEDS / 2
+
+
+def test_so_it_is_with_windows_and_states():
+    runs = []
+    for seed in range(SEEDS):
+        print("seed", seed)
+        runs.append(simulate(seed, kinds=True))
+    for total in ("preemptions", "cached_tokens", "snapshots", "evictable_window_pages"):
         assert sum(getattr(stats, total) for stats in runs) > SEEDS / 2
 
 
@@ -72,3 +83,26 @@ def test_a_planted_fault_is_caught(monkeypatch, owner, method, fault, error, mes
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
     with pytest.raises(error, match=message):
         list(map(simulate, range(200)))
+
+
+def leave_the_window_early(real):
+    return lambda windows, window, end: real(windows, window, min(end + 1, window.end))
+
+
+def save_before_the_span(real):
+    return lambda snapshots, sequence, position, _: real(
+        snapshots, sequence, position, snapshots._copies
+    )
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "message"),
+    [
+        (Windows, "_leave", leave_the_window_early, "wrong window"),
+        (Snapshots, "_save", save_before_the_span, "wrong state"),
+    ],
+)
+def test_a_planted_fault_in_a_kind_is_caught(monkeypatch, owner, method, fault, message):
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    with pytest.raises(AssertionError, match=message):
+        [simulate(seed, kinds=True) for seed in range(200)]
