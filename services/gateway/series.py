@@ -64,12 +64,18 @@ class Series:
         cached = sum(each.recent_cached_tokens for each in told)
         prompt = cached + sum(each.recent_fed_tokens for each in told)
         pages = sum(own.capacity.num_pages / links for own, links in pools)
+        windows = sum(
+            own.capacity.num_window_pages * own.capacity.page_size / links for own, links in pools
+        )
+        window_usage = sum(each.held_window_tokens / each.links for each in told) / (windows or 1)
+        usage = max(held / (pool or 1), window_usage)
         for name, help, value in (
             ("num_running_reqs", "This gateway's sequences that run.", running),
             ("num_queue_reqs", "This gateway's sequences that wait.", waiting),
             ("num_used_tokens", "KV that running sequences hold.", held),
             ("max_total_num_tokens", "The size of the KV pools.", pool),
-            ("token_usage", "The share of the KV pools that is held.", held / (pool or 1)),
+            ("token_usage", "The share of the KV pools that is held.", usage),
+            ("swa_token_usage", "The same, for layers with a window.", window_usage),
             ("cache_hit_rate", "The cached share of recent prompt tokens.", cached / (prompt or 1)),
             ("gen_throughput", "Recent output tokens a second.", speed),
             ("page_size", "Tokens in a KV page.", model.capacity.page_size),

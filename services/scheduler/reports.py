@@ -68,7 +68,6 @@ class Reporter:
             evicted_tokens=(stats.evicted_pages - told) * size,
             links=links,
             held_window_tokens=stats.held_window_pages * size,
-            snapshots=stats.snapshots,
             held_tokens=stats.held_pages * size,
             tokens_per_second=(stats.generated_tokens - before.generated_tokens)
             / max(now - then, TICK_SECONDS),

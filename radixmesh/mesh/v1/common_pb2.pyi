@@ -235,6 +235,7 @@ class Capacity(_message.Message):
     Their KV is in window pages, which have page_size tokens and are numbered from 0.
     """
     num_window_pages: _builtins.int
+    """At least those of one window and one more, or else num_pages."""
     num_states: _builtins.int
     """Rows of the layers that keep one state for a whole sequence; 0 if none does. Row `slot` is that
     slot's state, row num_slots takes what padding writes, and the rest hold snapshots.

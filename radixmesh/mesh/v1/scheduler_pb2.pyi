@@ -533,7 +533,6 @@ class Report(_message.Message):
     RECENT_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     RECENT_FED_TOKENS_FIELD_NUMBER: _builtins.int
     HELD_WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
-    SNAPSHOTS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Of the link that asked."""
     waiting: _builtins.int
@@ -548,7 +547,6 @@ class Report(_message.Message):
     """In about the last ten seconds."""
     recent_fed_tokens: _builtins.int
     held_window_tokens: _builtins.int
-    snapshots: _builtins.int
     def __init__(
         self,
         *,
@@ -561,11 +559,10 @@ class Report(_message.Message):
         recent_cached_tokens: _builtins.int = ...,
         recent_fed_tokens: _builtins.int = ...,
         held_window_tokens: _builtins.int = ...,
-        snapshots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "held_window_tokens", b"held_window_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "snapshots", b"snapshots", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "held_window_tokens", b"held_window_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
