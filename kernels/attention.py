@@ -14,6 +14,7 @@ read neighbouring memory together, which is a little faster.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -54,6 +55,47 @@ class Work:
     """[parts, heads] in float32: log2 of that range's softmax denominator."""
     arrivals: Tensor
     """[parts, KV heads] of zeros, in which a row's narrow items count themselves."""
+    cells: Tensor
+    """Where each row's key goes: its page times the page size, plus its place. Padding has -1."""
+
+
+class Rule(NamedTuple):
+    """How a layer weighs its keys. `layers.Sight` and `layers.Attention` explain the values."""
+
+    scale: float
+    window: int = 0
+    chunked: bool = False
+    cap: float = 0
+    sinks: Tensor | None = None
+
+    def arguments(self) -> tuple[float, float | None, Tensor | None, int]:
+        """`scale`, `squeeze`, `sinks` and `WINDOW`, which is negative for chunks."""
+        scale, squeeze = (self.cap, self.scale / self.cap) if self.cap else (self.scale, None)
+        window = -self.window if self.chunked else self.window
+        return scale * math.log2(math.e), squeeze, self.sinks, window
+
+
+NO_PEAK = tl.constexpr(-1e30)
+"""Not -inf, as a window may hide all of a row's first block, or all of an item."""
+
+
+@triton.jit
+def first_key(position, WINDOW: tl.constexpr):
+    if WINDOW < 0:
+        return position // -WINDOW * -WINDOW
+    else:
+        return position - WINDOW + 1
+
+
+@triton.jit
+def squash(scores, squeeze):
+    """tanh(scores * squeeze)"""
+    return 1 - 2 / (1 + tl.exp2(scores * (squeeze * 2.8853900817779268)))
+
+
+@triton.jit
+def sink_share(sinks, peak):
+    return tl.exp2(sinks * 1.4426950408889634 - peak)
 
 
 @triton.jit
@@ -74,14 +116,16 @@ def _attend(
     first,
     end,
     limits,
+    lows,
     scale,
+    squeeze,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ):
-    """Attend to keys `first` to `end`, of which each row sees those below its limit."""
+    """Attend to keys `first` to `end`, of which each row sees those from its low to its limit."""
     keys, pages = source
     APART: tl.constexpr = KV_HEADS * PAGE  # Cells from a key to its value.
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
@@ -94,8 +138,12 @@ def _attend(
         at = cells[:, None] * SIZE + d
         inside = (d < SIZE) & (start + n < end)[:, None] if MASKED else d < SIZE
         scores = tl.dot(q, tl.load(keys + at, inside, other=0).T, input_precision="ieee")
+        if squeeze is not None:
+            scores = squash(scores, squeeze)
         if MASKED:
             scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
+            if lows is not None:
+                scores = tl.where(start + n[None, :] >= lows, scores, float("-inf"))
         state = _fold(state, scores, scale, tl.load(keys + APART * SIZE + at, inside, other=0))
     return state
 
@@ -103,7 +151,7 @@ def _attend(
 @triton.jit
 def _no_keys_yet(q):
     total = tl.zeros((q.shape[0],), tl.float32)
-    return tl.zeros(q.shape, tl.float32), total - float("inf"), total
+    return tl.zeros(q.shape, tl.float32), total + NO_PEAK, total + 1e-30
 
 
 @triton.jit
@@ -141,7 +189,11 @@ def _narrow(
     parts,
     weights,
     arrivals,
+    positions,
     scale,
+    squeeze,
+    sinks,
+    WINDOW: tl.constexpr,
     table_stride,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -177,8 +229,22 @@ def _narrow(
     within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
     queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
     q = tl.load(queries + within, inside, other=0, cache_modifier=".cg")
+    low = first_key(tl.load(positions + row), WINDOW) if WINDOW else None
     state = _attend(
-        _no_keys_yet(q), q, source, first, end, end, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
+        _no_keys_yet(q),
+        q,
+        source,
+        first,
+        end,
+        end,
+        low,
+        scale,
+        squeeze,
+        KV_HEADS,
+        PAGE,
+        SIZE,
+        BLOCK_N,
+        True,
     )
     parts, weights = parts + head * GROUP * SIZE, weights + head * GROUP
     if (part == first_narrow) & (first_part < part):
@@ -204,7 +270,10 @@ def _narrow(
             max(BLOCK_N, BLOCK_G),
         )
     out += (row.to(tl.int64) * HEADS + head * GROUP) * SIZE
-    tl.store(out + within, state[0] / state[2][:, None], inside)
+    mixed, peak, total = state
+    if sinks is not None:
+        total += sink_share(tl.load(sinks + head * GROUP + g, g < GROUP, other=0), peak)
+    tl.store(out + within, mixed / total[:, None], inside)
 
 
 @triton.jit
@@ -233,6 +302,9 @@ def _wide(
     parts,
     weights,
     scale,
+    squeeze,
+    sinks,
+    WINDOW: tl.constexpr,
     table_stride,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -254,26 +326,37 @@ def _wide(
         rows = (row + tl.minimum(m // GROUP, count - 1)).to(tl.int64)
         heads, real = head * GROUP + m % GROUP, m < count * GROUP
         q = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * SIZE + d, d < SIZE, other=0)
-        limits = tl.minimum(tl.load(positions + rows) + 1, end)
-        seen_by_all = tl.minimum(tl.load(positions + row) + 1, end) // BLOCK_N * BLOCK_N
+        own = tl.load(positions + rows)
+        limits, lows = tl.minimum(own + 1, end), first_key(own, WINDOW) if WINDOW else None
         source = cache + head * PAGE * SIZE, page_table + slot * table_stride
-        state = _attend(
-            _no_keys_yet(q),
-            q,
-            source,
-            first,
-            seen_by_all,
-            limits,
-            scale,
-            KV_HEADS,
-            PAGE,
-            SIZE,
-            BLOCK_N,
-            False,
-        )
-        mixed, peak, total = _attend(
-            state, q, source, seen_by_all, end, limits, scale, KV_HEADS, PAGE, SIZE, BLOCK_N, True
-        )
+        state = _no_keys_yet(q)
+        # All rows see the keys of the middle range.
+        middle, rest = first, tl.minimum(tl.load(positions + row) + 1, end) // BLOCK_N * BLOCK_N
+        if WINDOW:
+            middle = tl.cdiv(tl.maximum(first_key(end - 1, WINDOW), first), BLOCK_N) * BLOCK_N
+            middle = tl.minimum(middle, rest)
+        bounds = first, middle, rest, end
+        for third in tl.static_range(0 if WINDOW else 1, 3):
+            state = _attend(
+                state,
+                q,
+                source,
+                bounds[third],
+                bounds[third + 1],
+                limits,
+                lows,
+                scale,
+                squeeze,
+                KV_HEADS,
+                PAGE,
+                SIZE,
+                BLOCK_N,
+                third != 1,
+            )
+        mixed, peak, total = state
+        if sinks is not None:
+            scores = tl.load(sinks + heads).reshape(BLOCK_M)
+            total += tl.where(part < 0, sink_share(scores, peak), 0)
         mixed /= total[:, None]
         if part < 0:
             tl.store(out + (rows * HEADS + heads) * SIZE + d, mixed, real & (d < SIZE))
@@ -287,44 +370,48 @@ KEY_BLOCK = 128
 """An item's first key is a multiple of this, or of the narrow kernel's block for a narrow item."""
 
 
-def _small(cache: Tensor) -> bool:
+def _small(size: int, itemsize: int) -> bool:
     """Whether a head leaves room in shared memory for the faster, larger blocks."""
-    return cache.shape[-1] * cache.itemsize <= 256
+    return size * itemsize <= 256
 
 
-def tile_rows(cache: Tensor) -> int:
+def tile_rows(size: int, itemsize: int) -> int:
     """Rows times query heads of one KV head, in a wide item."""
-    return 128 if _small(cache) else 32
+    return 128 if _small(size, itemsize) else 32
 
 
-def _shape(out: Tensor, cache: Tensor, work: Work) -> tuple[float | int, ...]:
+def shape_of(out: Tensor, cache: Tensor, work: Work) -> tuple[int, ...]:
     _, _, kv_heads, page_size, size = cache.shape
-    return (
-        *(math.log2(math.e) / math.sqrt(size), work.page_table.stride(0)),
-        *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
-        max(triton.next_power_of_2(size), 16),
-    )
+    return work.page_table.stride(0), kv_heads, out.shape[1] // size // kv_heads, size, page_size
 
 
-def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
-    block, warps, stages = (64, 8, 5 if HOPPER else 3) if _small(cache) else (32, 4, 2)
+def _block_d(size: int) -> int:
+    return int(max(triton.next_power_of_2(size), 16))
+
+
+def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
+    head = cache.shape[-1], cache.itemsize
+    block, warps, stages = (64, 8, 5 if HOPPER else 3) if _small(*head) else (32, 4, 2)
     _wide[(PROCESSORS,)](
         *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
-        *(work.first_parts, work.parts, work.weights, *_shape(out, cache, work)),
-        *(block, tile_rows(cache)),
+        *(work.first_parts, work.parts, work.weights, *rule.arguments()),
+        *(*shape_of(out, cache, work), _block_d(head[0]), block, tile_rows(*head)),
         num_warps=warps,
         num_stages=stages,
         **OVERLAP,
     )
 
 
-def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, after_wide: bool) -> None:
+def attend_narrow(
+    out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule, after_wide: bool
+) -> None:
     """Launched right after any wide items, it runs beside them and then merges their parts."""
     _, _, kv_heads, _, size = cache.shape
     block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
-        *(*_shape(out, cache, work), 64 if _small(cache) else 32, block_g, after_wide),
+        *(work.positions, *rule.arguments(), *shape_of(out, cache, work), _block_d(size)),
+        *(64 if _small(size, cache.itemsize) else 32, block_g, after_wide),
         num_warps=4,
         num_stages=2,
         **OVERLAP,

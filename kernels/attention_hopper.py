@@ -5,8 +5,6 @@ block's softmax while the block before is multiplied with its values. Triton's i
 run Gluon, so this kernel's tests need the GPU.
 """
 
-import math
-
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -20,7 +18,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from radixmesh.kernels.attention import ITEM_WORDS, KEY_BLOCK, Work, job_of_turn, num_turns
+from radixmesh.kernels.attention import (
+    ITEM_WORDS,
+    KEY_BLOCK,
+    NO_PEAK,
+    Rule,
+    Work,
+    first_key,
+    job_of_turn,
+    num_turns,
+    shape_of,
+    sink_share,
+    squash,
+)
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
 _ITEM_WORDS = gl.constexpr(ITEM_WORDS)
@@ -96,10 +106,16 @@ def _score(q, keys, count):
 
 
 @gluon.jit
-def _soften(scores, peak, total, visible, scale, MASKED: gl.constexpr):
+def _soften(scores, peak, total, start, sight, WINDOW: gl.constexpr, MASKED: gl.constexpr):
+    limits, scale, squeeze = sight
+    if squeeze is not None:
+        scores = squash(scores, squeeze)
     if MASKED:
-        n = gl.arange(0, _BLOCK, gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(n[None, :] < visible[:, None], scores, float("-inf"))
+        n = gl.arange(0, _BLOCK, gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores = gl.where(n < (limits - start)[:, None], scores, float("-inf"))
+        if WINDOW:
+            low = first_key(limits - 1, WINDOW) - start
+            scores = gl.where(n >= low[:, None], scores, float("-inf"))
     new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
     shares, fade = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
     return shares, fade, new_peak, total * fade + gl.sum(shares, 1)
@@ -116,14 +132,14 @@ def _by_row(x, mixed):
 
 
 @gluon.jit
-def _attend(state, q, keys, values, first, end, limits, scale, MASKED: gl.constexpr):
+def _attend(state, q, keys, values, first, end, sight, WINDOW: gl.constexpr, MASKED: gl.constexpr):
     mixed, shares, peak, total, count = state
     for start in range(first, end, _BLOCK):
         scoring = _score(q, keys, count + 1)
         mixing = warpgroup_mma(shares, _acquire(values, count), mixed, is_async=True)
         scores = warpgroup_mma_wait(1, [scoring])
         _release(keys, count + 1)
-        scores, fade, peak, total = _soften(scores, peak, total, limits - start, scale, MASKED)
+        scores, fade, peak, total = _soften(scores, peak, total, start, sight, WINDOW, MASKED)
         _acquire(values, count)  # Passes at once, but keeps ptxas from waiting before the softmax.
         mixed, _ = warpgroup_mma_wait(0, [mixing, shares])
         _release(values, count)
@@ -172,8 +188,16 @@ def _store(outputs, q, tile, part, mixed, weight, HEADS: gl.constexpr, GROUP: gl
 
 
 @gluon.jit
-def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr):
-    inputs, outputs, turns, scale = step
+def _compute(
+    step,
+    shared,
+    HALF: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WINDOW: gl.constexpr,
+):
+    inputs, outputs, turns, rule = step
+    scale, squeeze, sinks = rule
     queries, keys, values = shared
     SIZE: gl.constexpr = queries.shape[2]
     MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
@@ -183,7 +207,7 @@ def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl
     for turn in range(turns):
         tile, span, loaded, positions = fetched
         first, end, part = span
-        limits = gl.minimum(positions + 1, end)
+        sight = gl.minimum(positions + 1, end), scale, squeeze
         # Not fetched ahead: Triton 3.6 drops a carried value that only bounds an inner loop.
         seen_by_all = gl.minimum(gl.load(inputs[2] + tile[1]) + 1, end) // _BLOCK * _BLOCK
         q.store(loaded)
@@ -193,19 +217,27 @@ def _compute(step, shared, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl
         scores = warpgroup_mma_wait(0, [_score(q, keys, blocks)])
         _release(keys, blocks)
         total = gl.zeros([64], gl.float32, gl.SliceLayout(1, _SCORES))
-        peak = total - float("inf")
-        scores, _, peak, total = _soften(scores, peak, total, limits - first, scale, True)
+        peak = total + NO_PEAK
+        scores, _, peak, total = _soften(scores, peak, total, first, sight, WINDOW, True)
         mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
         state = mixed, _as_operand(scores, mixed, q.dtype), peak, total, blocks
-        state = _attend(state, q, keys, values, first + _BLOCK, seen_by_all, limits, scale, False)
-        rest = gl.maximum(seen_by_all, first + _BLOCK)
-        state = _attend(state, q, keys, values, rest, end, limits, scale, True)
+        middle = first + _BLOCK
+        rest = gl.maximum(seen_by_all, middle)
+        if WINDOW:
+            middle = gl.maximum(first_key(end - 1, WINDOW) + _BLOCK - 1, middle)
+            middle = gl.minimum(middle // _BLOCK * _BLOCK, rest)
+            state = _attend(state, q, keys, values, first + _BLOCK, middle, sight, WINDOW, True)
+        state = _attend(state, q, keys, values, middle, rest, sight, WINDOW, False)
+        state = _attend(state, q, keys, values, rest, end, sight, WINDOW, True)
         mixed, shares, peak, total, blocks = state
         # The next item's queries travel during this one's last product and its store.
         fetched = _fetch(inputs, gl.minimum(turn + 1, turns - 1), HALF, KV_HEADS, GROUP, SIZE)
         mixed = warpgroup_mma(shares, _acquire(values, blocks), mixed)
         _release(values, blocks)
         blocks += 1
+        if sinks is not None:
+            share = sink_share(gl.load(sinks + _rows_of(tile, _SCORES, GROUP)[1]), peak)
+            total += gl.where(part < 0, share, 0)
         mixed *= _by_row(1 / total, mixed)
         _store(outputs, q, tile, part, mixed, peak + gl.log2(total), KV_HEADS * GROUP, GROUP)
 
@@ -234,6 +266,9 @@ def _wide(
     parts,
     weights,
     scale,
+    squeeze,
+    sinks,
+    WINDOW: gl.constexpr,
     table_stride,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -247,13 +282,18 @@ def _wide(
     await_inputs()
     if turns == 0:
         return
-    step = (qkv, items, positions), (out, first_parts, parts, weights), turns, scale
+    step = (
+        (qkv, items, positions),
+        (out, first_parts, parts, weights),
+        turns,
+        (scale, squeeze, sinks),
+    )
     shared = queries, keys, values
     table = page_table, gl.to_tensor(table_stride)
     gl.warp_specialize(
         [
-            (_compute, (step, shared, gl.constexpr(0), KV_HEADS, GROUP)),
-            (_compute, (step, shared, gl.constexpr(1), KV_HEADS, GROUP)),
+            (_compute, (step, shared, gl.constexpr(0), KV_HEADS, GROUP, WINDOW)),
+            (_compute, (step, shared, gl.constexpr(1), KV_HEADS, GROUP, WINDOW)),
             (_copy, (boxes, keys, values, items, turns, table, KV_HEADS, PAGE)),
         ],
         [4, 1],
@@ -266,15 +306,14 @@ def suits(cache: Tensor) -> bool:
     return HOPPER and _KNOWN_GLUON and cache.itemsize == 2 and size in (64, 128) and page_size >= 16
 
 
-def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work) -> None:
-    _, _, kv_heads, page_size, size = cache.shape
+def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
+    *_, page_size, size = cache.shape
     box = [min(page_size, KEY_BLOCK), 64]
     boxes = TensorDescriptor.from_tensor(cache.view(-1, size), box, _SWIZZLED.value)
     _wide[(PROCESSORS,)](
         *(out, qkv, boxes, work.page_table, work.wide, work.num_wide, work.positions),
-        *(work.first_parts, work.parts, work.weights, math.log2(math.e) / math.sqrt(size)),
-        work.page_table.stride(0),
-        *(kv_heads, out.shape[1] // size // kv_heads, size, page_size),
+        *(work.first_parts, work.parts, work.weights, *rule.arguments()),
+        *shape_of(out, cache, work),
         num_warps=4,
         maxnreg=168,
         **OVERLAP,

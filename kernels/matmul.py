@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import (
     HOPPER,
     INTERPRETED,
@@ -31,15 +32,15 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def _finish(out, y, bias, first_m, first_n, M, N, GATED: tl.constexpr):
+def _finish(out, y, bias, first_m, first_n, M, N, GATE: tl.constexpr):
     BLOCK_N: tl.constexpr = y.shape[1]
     m = first_m + tl.arange(0, y.shape[0])[:, None]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
     if bias is not None:
         y += tl.load(bias + n, (n < N) & (tl.program_id(2) == 0), other=0)
-    if GATED:
+    if GATE:
         half = first_n // 2 + tl.arange(0, BLOCK_N // 2)[None, :]
-        gated = gate_pairs(y.reshape(y.shape[0], BLOCK_N // 2, 2))
+        gated = gate_pairs(y.reshape(y.shape[0], BLOCK_N // 2, 2), GATE)
         width = tl.multiple_of(N // 2, 8)
         tl.store(out + m.to(tl.int64) * width + half, gated, (m < M) & (half < width))
     else:
@@ -48,7 +49,7 @@ def _finish(out, y, bias, first_m, first_n, M, N, GATED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
-    out, x_tiles, more_tiles, weight_tiles, weight, bias, M, N, K, part_size, GATED: tl.constexpr
+    out, x_tiles, more_tiles, weight_tiles, weight, bias, M, N, K, part_size, GATE: tl.constexpr
 ):
     """Computes the transpose, since tensor cores take as few as 16 columns, but 64 rows."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
@@ -69,13 +70,13 @@ def _matmul(
         y = tl.dot(weights, x_tiles.load([first_m, k]).T, y)
         if MORE:
             more = tl.dot(weights, more_tiles.load([first_m + BLOCK_M, k]).T, more)
-    _finish(out, y.T, bias, first_m, first_n, M, N, GATED)
+    _finish(out, y.T, bias, first_m, first_n, M, N, GATE)
     if MORE:
-        _finish(out, more.T, bias, first_m + BLOCK_M, first_n, M, N, GATED)
+        _finish(out, more.T, bias, first_m + BLOCK_M, first_n, M, N, GATE)
 
 
 @triton.jit(do_not_specialize=["M"])
-def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATED: tl.constexpr):
+def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATE: tl.constexpr):
     """Each program does many tiles, and starts to read the next while it writes one."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
@@ -92,7 +93,7 @@ def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATED: tl.constexpr)
         for k in range(tl.cdiv(K, BLOCK_K)):
             x = x_tiles.load([first_m, k * BLOCK_K])
             y = tl.dot(x, weight_tiles.load([first_n, k * BLOCK_K]).T, y)
-        _finish(out, y, bias, first_m, first_n, M, N, GATED)
+        _finish(out, y, bias, first_m, first_n, M, N, GATE)
 
 
 _SMALL_WEIGHT = 8 << 20
@@ -147,7 +148,12 @@ def _parts(tiles: int) -> int:
 
 
 def matmul(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling, gated: bool = False
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tiling: Tiling,
+    gate: Gate = Gate.NONE,
 ) -> Tensor:
     """`out` is [rows, outputs], or [parts, rows, outputs] if the tiling has parts."""
     (m, k), n = x.shape, len(weight)
@@ -158,11 +164,22 @@ def matmul(
         # With equal shares, no last round leaves the memory idle for want of programs.
         tiles = triton.cdiv(m, TALL.m) * triton.cdiv(n, TALL.n)
         programs = triton.cdiv(tiles, 2) if PROCESSORS < tiles < 2 * PROCESSORS else PROCESSORS
-        _tall_matmul[(programs,)](out, x_tiles, weight_tiles, bias, m, n, k, gated, **options)
+        _tall_matmul[(programs,)](out, x_tiles, weight_tiles, bias, m, n, k, int(gate), **options)
         return out
     more_tiles = TensorDescriptor.from_tensor(x, [tiling.more, tiling.k]) if tiling.more else None
     part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
     _matmul[triton.cdiv(m, tiling.m + tiling.more), triton.cdiv(n, tiling.n), tiling.parts](
-        out, x_tiles, more_tiles, weight_tiles, weight, bias, m, n, k, part_size, gated, **options
+        out,
+        x_tiles,
+        more_tiles,
+        weight_tiles,
+        weight,
+        bias,
+        m,
+        n,
+        k,
+        part_size,
+        int(gate),
+        **options,
     )
     return out

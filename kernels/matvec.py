@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import OVERLAP, await_inputs
 from radixmesh.kernels.rowwise import gate_pairs
 
@@ -18,7 +19,7 @@ def _matvec(
     eps,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -42,9 +43,9 @@ def _matvec(
         y += tl.load(bias + n, n < N)
     if ADD:
         y += residual
-    if GATED:
+    if GATE:
         half = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-        tl.store(out + half, gate_pairs(y.reshape(BLOCK_N // 2, 2)), half < N // 2)
+        tl.store(out + half, gate_pairs(y.reshape(BLOCK_N // 2, 2), GATE), half < N // 2)
     else:
         tl.store(out + n, y, n < N)
 
@@ -61,7 +62,7 @@ def matvec(
     bias: Tensor | None,
     *,
     norm: tuple[Tensor, float] | None = None,
-    gated: bool = False,
+    gate: Gate = Gate.NONE,
     add: bool = False,
 ) -> Tensor:
     n, k = weight.shape
@@ -69,7 +70,7 @@ def matvec(
     block_n, warps = _tiling(block_k)
     _matvec[(triton.cdiv(n, block_n),)](
         *(out, x, weight, bias, *(norm or (None, 0.0))),
-        *(n, k, gated, add, block_n, block_k),
+        *(n, k, int(gate), add, block_n, block_k),
         num_warps=warps,
         **OVERLAP,
     )

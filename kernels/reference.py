@@ -1,5 +1,8 @@
 """Each kernel's operation in plain torch. Tests compare, and the torch backend runs some."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,14 +10,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixmesh.kernels.draws import GREEDY_BELOW, UNMASKED, gumbel
+from radixmesh.kernels.gates import Gate
+
+ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
+    Gate.SILU: functional.silu,
+    Gate.GELU: functional.gelu,
+    Gate.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+}
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
+    return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
-def gate(x: Tensor) -> Tensor:
-    return functional.silu(x[:, 0::2]) * x[:, 1::2]
+def gate(x: Tensor, gate: Gate) -> Tensor:
+    return ACTIVATIONS[gate](x[:, 0::2]) * x[:, 1::2]
 
 
 def rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -24,19 +34,17 @@ def rotate(heads: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
 
 
-def paged_attention(queries: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:
-    """Attention of several spans with equally many rows.
-
-    queries: [spans, rows, heads, size]; cache: [2, KV heads, pages, page size, size];
-    pages: [spans, pages]; visible: [spans, 1, rows, pages * page size].
-    """
-    spans, _, _, size = queries.shape
-    gathered = cache.index_select(2, pages.flatten()).view(2, cache.shape[1], spans, -1, size)
-    keys, values = gathered.transpose(1, 2)
-    mixed = functional.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, visible, enable_gqa=True
-    )
-    return mixed.transpose(1, 2)
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap: float, sinks: Tensor | None
+) -> Tensor:
+    """Of one sequence. Each is [rows or keys, heads, size], and `visible` is [rows, keys]."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (x.repeat_interleave(group, dim=1) for x in (keys, values))
+    scores = torch.einsum("rhd,khd->rkh", queries, keys)
+    scores = (cap * (scores / cap).tanh() if cap else scores).where(visible[..., None], -torch.inf)
+    total = scores.logsumexp(1, keepdim=True)
+    weights = (scores - (total if sinks is None else total.logaddexp(sinks))).exp()
+    return torch.einsum("rkh,khd->rhd", weights, values)
 
 
 def mask(logits: Tensor, codes: NDArray[np.int32], bits: NDArray[np.int32]) -> None:

@@ -23,6 +23,8 @@ def _rotate_and_store(
     query_gains,
     key_gains,
     eps,
+    position_gains,
+    TURNED: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -35,9 +37,17 @@ def _rotate_and_store(
     d = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    cell = tl.load(cells + row)
-    angles = rope + tl.load(positions + row).to(tl.int64) * 2 * HALF + d
-    cos, sin = tl.load(angles, d < HALF), tl.load(angles + HALF, d < HALF)
+    cell, position = tl.load(cells + row), tl.load(positions + row).to(tl.int64)
+    cos, sin = 1.0, 0.0
+    if rope is not None:
+        angles = rope + position * 2 * TURNED + d
+        cos, sin = (
+            tl.load(angles, d < TURNED, other=1),
+            tl.load(angles + TURNED, d < TURNED, other=0),
+        )
+    if position_gains is not None:
+        gain = tl.where(is_query, tl.load(position_gains + position), 1)
+        cos, sin = cos * gain, sin * gain
     if query_gains is not None:
         gains = tl.where(is_query, query_gains, key_gains) + d
         low_gain, high_gain = tl.load(gains, d < HALF), tl.load(gains + HALF, d < HALF)
@@ -63,10 +73,11 @@ def _rotate_and_store(
 def rotate_and_store(
     qkv: Tensor,
     cache: Tensor,
-    rope: Tensor,
+    rope: Tensor | None,
     positions: Tensor,
     cells: Tensor,
     norms: tuple[Tensor, Tensor, float] | None,
+    position_gains: Tensor | None = None,
 ) -> None:
     """Rotate the queries in place, and write keys and values to each row's cell, if it has one."""
     _, _, kv_heads, page_size, size = cache.shape
@@ -74,7 +85,8 @@ def rotate_and_store(
     block_half = triton.next_power_of_2(size // 2)
     block_heads = min(1024 // block_half, triton.next_power_of_2(all_heads))
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, block_heads)](
-        *(qkv, cache, rope, positions, cells, *(norms or (None, None, 0.0)), page_size),
+        *(qkv, cache, rope, positions, cells, *(norms or (None, None, 0.0)), position_gains),
+        *(0 if rope is None else rope.shape[1] // 2, page_size),
         *(all_heads - 2 * kv_heads, kv_heads, size // 2, block_heads, block_half),
         **OVERLAP,
     )

@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import OVERLAP, await_inputs
+
+_GELU, _GELU_TANH = tl.constexpr(int(Gate.GELU)), tl.constexpr(int(Gate.GELU_TANH))
 
 
 @triton.jit
-def _embed(out, table, tokens, last_tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(out, table, tokens, last_tokens, scale, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + row)
@@ -16,10 +19,10 @@ def _embed(out, table, tokens, last_tokens, SIZE: tl.constexpr, BLOCK: tl.conste
         token = tl.load(last_tokens - 1 - token)
     columns = tl.arange(0, BLOCK)
     values = tl.load(table + token.to(tl.int64) * SIZE + columns, columns < SIZE)
-    tl.store(out + row * SIZE + columns, values, columns < SIZE)
+    tl.store(out + row * SIZE + columns, values.to(tl.float32) * scale, columns < SIZE)
 
 
-def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor) -> Tensor:
+def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor, scale: float = 1) -> Tensor:
     """Rows of `table`. A negative token stands for `last_tokens[~token]`.
 
     A step's first kernel. It starts only after all earlier work, so that later ones may read the
@@ -27,7 +30,8 @@ def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor) -> Tensor:
     """
     size = table.shape[1]
     out = table.new_empty(len(tokens), size)
-    _embed[(len(tokens),)](out, table, tokens, last_tokens, size, triton.next_power_of_2(size))
+    block = triton.next_power_of_2(size)
+    _embed[(len(tokens),)](out, table, tokens, last_tokens, float(scale), size, block)
     return out
 
 
@@ -63,22 +67,30 @@ def add_norm(
 
 
 @triton.jit
-def gate_pairs(pairs):
-    gates, values = tl.split(pairs)
-    return gates * tl.sigmoid(gates) * values
+def gate_pairs(pairs, GATE: tl.constexpr):
+    x, values = tl.split(pairs)
+    if GATE == _GELU:
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif GATE == _GELU_TANH:
+        share = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        share = tl.sigmoid(x)
+    return x * share * values
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate(out, x, rows, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _gate(out, x, rows, GATE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     first, end = tl.program_id(0).to(tl.int64) * BLOCK, rows.to(tl.int64) * SIZE
     at = 2 * first + tl.arange(0, 2 * BLOCK)
     pairs = tl.load(x + at, at < 2 * end).to(tl.float32).reshape(BLOCK, 2)
     at = first + tl.arange(0, BLOCK)
-    tl.store(out + at, gate_pairs(pairs), at < end)
+    tl.store(out + at, gate_pairs(pairs, GATE), at < end)
 
 
-def gate(out: Tensor, x: Tensor) -> Tensor:
-    """silu(gate) * value of each pair of neighbouring columns."""
-    _gate[(triton.cdiv(out.numel(), 1024),)](out, x, *out.shape, 1024, **OVERLAP)
+def gate(out: Tensor, x: Tensor, gate: Gate) -> Tensor:
+    """gate(first) * second of each pair of neighbouring columns."""
+    _gate[(triton.cdiv(out.numel(), 1024),)](
+        out, x, len(out), int(gate), out.shape[1], 1024, **OVERLAP
+    )
     return out

@@ -5,7 +5,9 @@ import torch
 
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.worker.caches import bytes_of
 from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.settings import Settings
 
 _GPU_MEMORY_FRACTION = 0.88
@@ -22,7 +24,8 @@ def _feed_tokens(settings: Settings, device: torch.device) -> int:
 
 def _step_bytes(config: ModelConfig, rows: int, slots: int, dtype: torch.dtype) -> int:
     """Activations, once in the graphs and once outside; logits and their copies; the graphs."""
-    activations = rows * 3 * (config.mlp_size + config.hidden_size) * dtype.itemsize
+    width = config.size("intermediate_size", 4 * config.hidden_size)
+    activations = rows * 3 * (width + config.hidden_size) * dtype.itemsize
     return 2 * activations + slots * config.vocab_size * 16 + (1 << 30)
 
 
@@ -43,13 +46,12 @@ def encoder_capacity(settings: Settings, context: int, device: torch.device) -> 
     )
 
 
-def decoder_capacity(
-    settings: Settings, config: ModelConfig, context: int, device: torch.device, dtype: torch.dtype
-) -> Capacity:
+def decoder_capacity(settings: Settings, scope: Scope, dtype: torch.dtype) -> Capacity:
+    config, context, device = scope.config, scope.context, scope.weights.device
     on_gpu = device.type == "cuda"
     page_size = settings.page_size or (64 if on_gpu else 16)
     slots = _slots(settings, device)
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * dtype.itemsize
+    token_bytes = bytes_of([cache for cache in scope.caches if not cache.state], dtype)
     fraction = settings.mem_fraction_static
     if on_gpu:
         torch.cuda.empty_cache()

@@ -1,13 +1,19 @@
 """The figures of a model, read from config.json without importing transformers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from radixmesh.checkpoint import read_json
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Sampling
 
+T = TypeVar("T")
+
+_ROPE_KEYS = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (-1, 2**31 - 1),
@@ -21,22 +27,123 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: str
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    norm_eps: float
-    max_positions: int
-    rope: dict[str, Any]
-    tied: bool
-    dtype: str
-    raw: dict[str, Any]
-    """config.json, for what only one family reads."""
+    """A value is checked when it is read, as each family reads others."""
+
+    stored: dict[str, Any]
     generation: dict[str, Any]
+
+    @cached_property
+    def raw(self) -> dict[str, Any]:
+        """Without its nulls."""
+        return {key: value for key, value in self.stored.items() if value is not None}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
+        """For the keys that config.json leaves out. One that it sets to null stays unset."""
+        return replace(self, stored={**defaults, **self.stored})
+
+    def with_values(self, **values: Any) -> "ModelConfig":
+        return replace(self, stored=self.stored | values)
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.raw.get(key, default)
+        if type(value) is not int or (value < least and value != default):
+            kind = "a positive integer" if least == 1 else f"an integer from {least}"
+            raise _wrong(key, kind, value)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.raw.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not isfinite(value):
+            raise _wrong(key, "a number", value)
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if (value := self.raw.get(key, default)) not in (True, False):
+            raise _wrong(key, "true or false", value)
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self.raw.get(key, default), str):
+            raise _wrong(key, "a string", value)
+        return value
+
+    def by_layer(self, key: str, kinds: Sequence[T], default: Sequence[T] | None = None) -> list[T]:
+        """A list that has one of `kinds` for each layer."""
+        values = self.raw.get(key, default)
+        if not isinstance(values, list | str) or len(values) < self.num_layers:
+            raise _wrong(key, f"a list for {self.num_layers} layers", values)
+        if unknown := [value for value in values if value not in kinds]:
+            raise StartupError(f"config.json: {unknown[0]!r} in {key} is not supported")
+        return list(values[: self.num_layers])  # type: ignore[arg-type]
+
+    def require(self, **values: object) -> None:
+        """Refuse a config that sets any of these keys to something else."""
+        for key, value in values.items():
+            if self.raw.get(key, value) != value:
+                raise StartupError(f"config.json: {key} {self.raw[key]!r} is not supported")
+
+    @property
+    def architecture(self) -> str:
+        names = self.raw.get("architectures")
+        if not isinstance(names, list) or not names:
+            raise StartupError("config.json names no architecture")
+        return str(names[0])
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size("vocab_size")
+
+    @property
+    def hidden_size(self) -> int:
+        return self.size("hidden_size")
+
+    @property
+    def mlp_size(self) -> int:
+        return self.size("intermediate_size")
+
+    @property
+    def num_layers(self) -> int:
+        return self.size("num_hidden_layers")
+
+    @property
+    def num_heads(self) -> int:
+        return self.size("num_attention_heads")
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.size("num_key_value_heads", self.num_heads)
+
+    @property
+    def head_size(self) -> int:
+        return self.size("head_dim", self.hidden_size // self.num_heads or None)
+
+    @property
+    def norm_eps(self) -> float:
+        return self.number("rms_norm_eps", 1e-6)
+
+    @property
+    def max_positions(self) -> int:
+        return self.size("max_position_embeddings")
+
+    @property
+    def tied(self) -> bool:
+        return self.flag("tie_word_embeddings")
+
+    @property
+    def dtype(self) -> str:
+        return str(self.raw.get("dtype", self.raw.get("torch_dtype", "float32")))
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """transformers 4 wrote rope_theta and rope_scaling; 5 puts both in rope_parameters."""
+        rope = {key: self.raw[key] for key in _ROPE_KEYS if key in self.raw}
+        for key in "rope_parameters", "rope_scaling":
+            if not isinstance(given := self.raw.get(key, {}), dict):
+                raise _wrong(key, "an object", given)
+            if "type" in given:
+                rope["rope_type"] = given["type"]
+            rope |= {name: value for name, value in given.items() if value is not None}
+        return {"rope_theta": 10_000} | rope
 
     @property
     def end_token_ids(self) -> list[int]:
@@ -60,38 +167,11 @@ class ModelConfig:
         return sampling
 
 
+def _wrong(key: str, kind: str, value: object) -> StartupError:
+    return StartupError(f"config.json: {key} must be {kind}, not {value!r}")
+
+
 def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    raw = {key: value for key, value in read_json(path).items() if value is not None}
-
-    def size(key: str, default: int | None = None) -> int:
-        value = raw.get(key, default)
-        if type(value) is not int or value < 1:
-            raise StartupError(f"{path}: {key} must be a positive integer, not {value!r}")
-        return value
-
-    architectures = raw.get("architectures")
-    if not isinstance(architectures, list) or not architectures:
-        raise StartupError(f"{path} names no architecture")
-    # transformers 4 wrote rope_theta and rope_scaling; 5 puts both in rope_parameters.
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    theta = raw.get("rope_parameters", {}).get("rope_theta", raw.get("rope_theta", 10_000))
     generation = folder / "generation_config.json"
-    heads = size("num_attention_heads")
-    return ModelConfig(
-        architecture=str(architectures[0]),
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        mlp_size=size("intermediate_size"),
-        num_layers=size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=size("num_key_value_heads", heads),
-        head_size=size("head_dim", size("hidden_size") // heads),
-        norm_eps=raw.get("rms_norm_eps", 1e-6),
-        max_positions=size("max_position_embeddings"),
-        rope={"rope_theta": theta} | {key: v for key, v in rope.items() if v is not None},
-        tied=raw.get("tie_word_embeddings", False),
-        dtype=raw.get("dtype", raw.get("torch_dtype", "float32")),
-        raw=raw,
-        generation=read_json(generation) if generation.exists() else {},
-    )
+    stored = read_json(folder / "config.json")
+    return ModelConfig(stored, read_json(generation) if generation.exists() else {})

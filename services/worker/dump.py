@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,27 +13,28 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints, pack
 from radixmesh.errors import StartupError
-from radixmesh.kernels import reference
 from radixmesh.mesh.v1.worker_pb2 import Plan
 from radixmesh.services.worker.backends import Backend, Edit, Masks, Sampled, States, Wrap
 from radixmesh.services.worker.engine import Engine
-from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
+from radixmesh.services.worker.layers import Embedding, Linear, Model, Norm, Ops, Residual
+from radixmesh.services.worker.parts.attention import SelfAttention
+from radixmesh.services.worker.parts.mlp import Mlp
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.tap import Tap
 from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_MODULES = {
-    "attention_norm": "input_layernorm",
-    "qkv": "self_attn.qkv_proj",
-    "attention": "self_attn.attn",
-    "output": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "up": "mlp.act_fn",
-    "down": "mlp.down_proj",
+_MODULES: dict[type, dict[str, str]] = {
+    SelfAttention: {
+        "norm": "input_layernorm",
+        "qkv": "self_attn.qkv_proj",
+        "attention": "self_attn.attn",
+        "output": "self_attn.o_proj",
+    },
+    Mlp: {"norm": "post_attention_layernorm", "up": "mlp.act_fn", "output": "mlp.down_proj"},
 }
-"""SGLang's names for the parts of a block."""
+"""SGLang's names for the parts of the usual branches."""
 
 
 class DumpingBackend:
@@ -99,56 +100,52 @@ class _Recorder:
         self._ops, counts = self._inner(ops, places), self._counts
         ends = counts[places.argsort()].cumsum(dtype=np.int32)[places]
         self._rows = torch.tensor(ragged_range(ends - counts, counts))
-        return self
+        return cast(Ops, self)
 
-    def embed(self, table: Tensor) -> Residual:
-        stream = self._ops.embed(table)
+    def __getattr__(self, name: str) -> Any:
+        """Any other operation whose last argument is a layer of a branch is kept by that."""
+        operation = getattr(self._ops, name)
+        return lambda *given: self._keep(self._names.get(id(given[-1])), operation(*given))
+
+    def embed(self, embedding: Embedding) -> Residual:
+        stream = self._ops.embed(embedding)
         self._keep("model.embed_tokens", stream.value)
         return stream
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
         if name := self._names.get(id(norm)):
-            self._keep(name, reference.rms_norm(_total(stream), norm.weight, norm.eps))
+            self._keep(name, self._ops.norm(Residual(stream.total()), norm))
         return self._keep(self._names.get(id(linear)), self._ops.project(stream, norm, linear))
 
     def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
         if name := self._names.get(id(linear)):
-            self._ops.accumulate(alone := Residual(torch.zeros_like(stream.value)), x, linear)
-            self._keep(name, _total(alone))
+            self._keep(name, self._ops.linear(x, linear))
         self._ops.accumulate(stream, x, linear)
 
-    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._keep(self._names.get(id(attention)), self._ops.attend(qkv, attention))
-
-    def last_rows(self, x: Tensor) -> Tensor:
-        return self._ops.last_rows(x)
-
-    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
-        self._keep("model.norm", reference.rms_norm(_total(stream), norm.weight, norm.eps))
-        return self._ops.normalize(stream, norm)
+    def finish(self, stream: Residual, norm: Norm) -> Tensor:
+        self._keep("model.norm", self._ops.norm(Residual(stream.total()), norm))
+        return self._ops.finish(stream, norm)
 
     def _keep(self, name: str | None, value: Tensor) -> Tensor:
         """A copy in the order of the step's spans, without padding."""
-        if name:
+        if name and value is not None:
             self.values[name] = value[self._rows].cpu()
         return value
 
 
-def _total(stream: Residual) -> Tensor:
-    value, pending = stream.value, stream.pending
-    return value if pending is None else (value + pending.sum(0)).to(value.dtype)
-
-
 def _names(model: Any, layers: str | None) -> Iterator[tuple[int, str]]:
     """By the identity of each part."""
-    blocks = model.blocks
+    blocks = model.layers
     for layer in map(int, layers.split(",")) if layers else range(len(blocks)):
         if layer >= len(blocks):
             raise StartupError(
                 f"--debug-tensor-dump-layers: the model's go up to {len(blocks) - 1}"
             )
-        for name, part in vars(blocks[layer]).items():
-            yield id(part), f"model.layers.{layer}.{_MODULES.get(name, name)}"
+        for branch in blocks[layer]:
+            known, kind = _MODULES.get(type(branch), {}), type(branch).__name__.lower()
+            for name, part in vars(branch).items():
+                if part is not None:
+                    yield id(part), f"model.layers.{layer}.{known.get(name, f'{kind}.{name}')}"
 
 
 def feed_file(engine: Engine, path: str) -> None:

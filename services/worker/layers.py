@@ -1,11 +1,15 @@
-"""The parts that models are made of, and the operations that a backend provides on them."""
+"""The layers that models are made of, and the operations that a backend provides on them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+from radixmesh.arrays import Ints
+from radixmesh.kernels.gates import Gate
+from radixmesh.services.worker.group import Group
 
 Layer = TypeVar("Layer")
 
@@ -22,8 +26,15 @@ def each(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 
 @dataclass
+class Embedding:
+    weight: Tensor
+    scale: float = 1
+
+
+@dataclass
 class Norm:
     weight: Tensor
+    """In the model's dtype or in float32."""
     eps: float
 
 
@@ -32,30 +43,69 @@ class Linear:
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
-    gated: bool = False
-    """Outputs come in pairs (gate, value), and each pair becomes silu(gate) * value."""
+    gate: Gate = Gate.NONE
+    """With one, outputs come in pairs, and each pair becomes gate(first) * second."""
+    summed: Group | None = None
+    """The ranks that each hold some of the inputs, if there are several."""
 
-    @staticmethod
-    def joined(*parts: "Linear") -> "Linear":
-        """One product that gives the outputs of all parts, one part after another."""
-        biases = [part.bias for part in parts if part.bias is not None]
-        weight = torch.cat([part.weight for part in parts])
-        return Linear(weight, torch.cat(biases) if biases else None)
+    @property
+    def outputs(self) -> int:
+        return len(self.weight) // (2 if self.gate else 1)
 
-    @staticmethod
-    def paired(gate: "Linear", value: "Linear") -> "Linear":
-        weight = torch.stack([gate.weight, value.weight], dim=1).flatten(0, 1)
-        if gate.bias is None or value.bias is None:
-            return Linear(weight, gated=True)
-        return Linear(weight, torch.stack([gate.bias, value.bias], dim=1).flatten(), gated=True)
+
+class Sight(NamedTuple):
+    """How a layer's queries meet its keys. Layers of one sight share a step's preparations."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    window: int = 0
+    """If not 0, a token sees this many at most, itself included."""
+    chunked: bool = False
+    """The window does not slide: it starts at multiples of its length."""
+
+    def first_keys(self, positions: Ints) -> Ints:
+        if not self.window:
+            return positions * 0
+        if self.chunked:
+            return positions // self.window * self.window
+        return (positions - (self.window - 1)).clip(0)
+
+
+@dataclass(eq=False)
+class Cache:
+    """What a layer keeps between steps. It gets its memory once the weights have theirs."""
+
+    shape: tuple[int, ...]
+    """For each token, or if it is a state, for each sequence."""
+    sight: Sight | None = None
+    """If attention reads it."""
+    state: bool = False
+    dtype: torch.dtype | None = None
+    """Unless it is that of the activations."""
+    tensor: Tensor = field(init=False, repr=False)
+    """[pages, page size, *shape], in an order that is the backend's own, or [states, *shape]."""
+
+    @property
+    def window(self) -> int:
+        return self.sight.window if self.sight else 0
 
 
 @dataclass
 class Attention:
-    index: int
-    """Which layer of the KV pool is this one's."""
-    query_norm: Norm | None
-    key_norm: Norm | None
+    sight: Sight
+    cache: Cache
+    scale: float
+    rope: Tensor | None = None
+    """[positions, cosines and sines]. Pair i is a head's numbers i and i + size / 2."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    cap: float = 0
+    """If not 0, scores become cap * tanh(score / cap)."""
+    sinks: Tensor | None = None
+    """[heads] in float32: the score of one more key, whose value is zero."""
+    query_gains: Tensor | None = None
+    """[positions] in float32: a further scale."""
 
 
 @dataclass
@@ -67,11 +117,26 @@ class Residual:
     pending: Tensor | None = None
     """[parts, rows, hidden] that are still to be added. The next norm does that on its way."""
 
+    def total(self) -> Tensor:
+        value, pending = self.value, self.pending
+        return value if pending is None else (value + pending.sum(0)).to(value.dtype)
+
 
 class Ops(Protocol):
-    """One step's operations. Its rows are the tokens of all spans, one span after another."""
+    """One step's operations. Its rows are the tokens of all spans, one span after another.
 
-    def embed(self, table: Tensor) -> Residual: ...
+    Rows of padding may follow. Between operations a model may use any torch function that treats
+    each row by itself and does not wait for the device.
+    """
+
+    def embed(self, embedding: Embedding) -> Residual: ...
+
+    def norm(self, stream: Residual, norm: Norm) -> Tensor: ...
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def add(self, stream: Residual, x: Tensor) -> None:
+        """stream += x, which may be changed or kept."""
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
         """linear(norm(stream))"""
@@ -85,7 +150,8 @@ class Ops(Protocol):
     def last_rows(self, x: Tensor) -> Tensor:
         """The last row of each span."""
 
-    def normalize(self, stream: Residual, norm: Norm) -> Tensor: ...
+    def finish(self, stream: Residual, norm: Norm) -> Tensor:
+        """The last norm, which leaves its rows where the head finds them."""
 
 
 class Model(Protocol):

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,11 +10,12 @@ from torch.nn import functional
 
 from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
-from radixmesh.mesh.v1.common_pb2 import TASK_GENERATE, Capacity, ModelInfo
+from radixmesh.mesh.v1.common_pb2 import TASK_GENERATE, ModelInfo
 from radixmesh.services.worker.backends import Backend, Pool
 from radixmesh.services.worker.backends.encoder import EncoderBackend
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.backends.plain_layers import fastest_dtype
+from radixmesh.services.worker.caches import allocate
 from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
 from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.dump import DumpingBackend
@@ -25,8 +25,9 @@ from radixmesh.services.worker.guides.library import Library
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
+from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
-from radixmesh.services.worker.rope import longest_context, rope_table
+from radixmesh.services.worker.rope import longest_context
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
 from radixmesh.startup import phase
@@ -41,6 +42,8 @@ def load_engine(settings: Settings) -> Engine:
     config = read_config(folder)
     family, purpose = family_of(config)
     causal, pooling = family in DECODERS, None
+    if causal:
+        config = DECODERS[family].adapt(config)
     if purpose == "classify":
         pooling = read_classifier(folder, config, causal)
     elif purpose == "embed" or settings.is_embedding:
@@ -57,26 +60,26 @@ def _load_decoder(
     uses_kernels = _uses_kernels(settings, device)
     dtype = _dtype(settings, config, device)
     context = _context_length(settings, longest_context(config), pooling)
-    rope = rope_table(config, context, device)
     with phase("load weights"):
         weights = _weights(settings, device, dtype)
         head = _decoder_head(config, weights, pooling) if pooling else None
         # A model that pools never uses its output weights, and may have none.
-        model = DECODERS[family](replace(config, tied=True) if pooling else config, weights)
+        built = config.with_values(tie_word_embeddings=True) if pooling else config
+        scope = Scope(built, weights, context)
+        model = DECODERS[family].build(scope)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
-    capacity = decoder_capacity(settings, config, context, device, kv_dtype)
-    pages = capacity.num_pages, capacity.page_size, config.head_size
-    shape = config.num_layers, 2, config.num_kv_heads, *pages
-    # The plain backend uses no cell that it has not written, so a page takes memory only once used.
-    allocate = torch.zeros if uses_kernels else torch.empty
-    pool = Pool(allocate(shape, device=device, dtype=kv_dtype), rope, config.num_heads)
+    capacity = decoder_capacity(settings, scope, kv_dtype)
+    # The plain backend uses no cell that it has not written.
+    allocate(scope.caches, capacity, device, kv_dtype, zeros=uses_kernels)
+    pool = Pool(scope.caches, capacity, context, device, kv_dtype)
     info = _describe(settings, config, pooling, weights, context)
+    held = sum(cache.tensor.nbytes for cache in scope.caches)
     log.info(
         "%s in %s on %s, with KV for %d tokens (%.2f GiB)",
         *(info.architecture, info.dtype, info.device),
-        *(capacity.num_pages * capacity.page_size, pool.cache.nbytes / 2**30),
+        *(capacity.num_pages * capacity.page_size, held / 2**30),
     )
-    backend = _backend(settings, uses_kernels, model, pool, capacity)
+    backend = _backend(settings, uses_kernels, model, pool)
     if settings.debug_tensor_dump_output_folder:
         backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
     if head:
@@ -94,17 +97,15 @@ def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> He
     return partial(functional.linear, weight=score.float())
 
 
-def _backend(
-    settings: Settings, uses_kernels: bool, model: Model, pool: Pool, capacity: Capacity
-) -> Backend:
+def _backend(settings: Settings, uses_kernels: bool, model: Model, pool: Pool) -> Backend:
     if not uses_kernels:
-        return PlainBackend(model, pool, capacity.num_slots)
+        return PlainBackend(model, pool)
     from radixmesh.services.worker.backends.fused import FusedBackend
 
     eager = settings.disable_cuda_graph or settings.debug_tensor_dump_output_folder
     graph_rows = 0 if eager else settings.cuda_graph_max_bs or math.inf
     with phase("compile kernels and capture graphs"):
-        return FusedBackend(model, pool, capacity, graph_rows)
+        return FusedBackend(model, pool, graph_rows)
 
 
 def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling: Pooling) -> Engine:

@@ -51,28 +51,27 @@ _SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
 }
 
 
-def _kind(config: ModelConfig) -> str:
-    return str(config.rope.get("rope_type", config.rope.get("type", "default")))
-
-
 def longest_context(config: ModelConfig) -> int:
     """Checkpoints with linear or YaRN scaling often state their length before the scaling."""
-    factor = config.rope.get("factor", 1) if _kind(config) in ("linear", "yarn") else 1
-    original = config.rope.get("original_max_position_embeddings", config.max_positions)
+    rope = config.rope
+    factor = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "yarn") else 1
+    original = rope.get("original_max_position_embeddings", config.max_positions)
     return max(config.max_positions, int(original * factor))
 
 
-def rope_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
-    """[position, head size] in float32: the cosines, then the sines."""
-    kind = _kind(config)
-    if kind not in _SCALINGS:
+def rope_table(
+    config: ModelConfig, rope: Rope, head_size: int, length: int, device: torch.device
+) -> Tensor:
+    """[position, a head's turned numbers] in float32: the cosines, then the sines."""
+    if (kind := rope.get("rope_type", "default")) not in _SCALINGS:
         raise StartupError(f"RoPE type {kind!r} is not supported; these are: {list(_SCALINGS)}")
-    rope = {"original_max_position_embeddings": config.max_positions} | config.rope
-    if rope.get("partial_rotary_factor", config.raw.get("partial_rotary_factor", 1)) != 1:
-        raise StartupError("partial_rotary_factor is not supported")
+    rope = {"original_max_position_embeddings": config.max_positions} | rope
     if kind == "yarn":
         rope.setdefault("factor", config.max_positions / rope["original_max_position_embeddings"])
-    exponents = torch.arange(0, config.head_size, 2) / config.head_size
+    size = int(head_size * rope.get("partial_rotary_factor", 1))
+    if not 0 < size <= head_size or size % 2:
+        raise StartupError(f"partial_rotary_factor: RoPE cannot turn {size} of {head_size} numbers")
+    exponents = torch.arange(0, size, 2) / size
     try:
         frequencies, scale = _SCALINGS[kind](1 / rope["rope_theta"] ** exponents, rope)
     except KeyError as error:

@@ -45,6 +45,12 @@ class Step:
     state_copies: Sequence[Sequence[int]] = ()
     """Rows of the states, as (from, to), to be copied in this order before the spans run."""
 
+    def pages(self, window: int) -> tuple[Ints, Ints]:
+        """The page table of layers with that window, and this step's writes to it."""
+        if window:
+            return self.window_table, self.window_writes
+        return self.page_table, self.page_writes
+
 
 class Slots:
     def __init__(self, capacity: Capacity, context_length: int) -> None:

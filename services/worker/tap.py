@@ -1,13 +1,14 @@
 """A step's operations with a way in and a way out: input embeddings, and every row's state."""
 
+from typing import Any, cast
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from radixmesh.arrays import Ints
-from radixmesh.kernels import reference
 from radixmesh.services.worker.backends import States
-from radixmesh.services.worker.layers import Attention, Linear, Norm, Ops, Residual
+from radixmesh.services.worker.layers import Embedding, Norm, Ops, Residual
 from radixmesh.services.worker.slots import Step
 from radixmesh.services.worker.transfers import upload
 
@@ -22,33 +23,24 @@ class Tap:
     def wrap(self, ops: Ops, places: Ints) -> Ops:
         self._ops = ops
         self._row_ends: Ints = self._step.counts[places.argsort()].cumsum(dtype=np.int32)[places]
-        return self
+        return cast(Ops, self)
 
-    def embed(self, table: Tensor) -> Residual:
-        stream, step = self._ops.embed(table), self._step
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def embed(self, embedding: Embedding) -> Residual:
+        stream, step = self._ops.embed(embedding), self._step
         first_rows = dict(zip(step.slots, self._row_ends - step.counts, strict=True))
         for given in step.embeddings:
-            values = np.frombuffer(given.values, "<f4").reshape(-1, table.shape[1])
+            values = np.frombuffer(given.values, "<f4").reshape(-1, stream.value.shape[1])
             rows = stream.value[int(first_rows[given.slot]) :][: len(values)]
-            rows.copy_(upload(values, table.device, torch.float32))
+            rows.copy_(upload(values, rows.device, torch.float32))
         return stream
 
-    def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
-        return self._ops.project(stream, norm, linear)
-
-    def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
-        self._ops.accumulate(stream, x, linear)
-
-    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._ops.attend(qkv, attention)
-
     def last_rows(self, x: Tensor) -> Tensor:
-        """The other rows stay until `normalize` has seen them."""
+        """The other rows stay until `finish` has seen them."""
         return x
 
-    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
-        value = stream.value
-        if stream.pending is not None:
-            value = (value + stream.pending.sum(0)).to(value.dtype)
-        self.states = States(reference.rms_norm(value, norm.weight, norm.eps), self._row_ends - 1)
-        return self._ops.normalize(Residual(self._ops.last_rows(value)), norm)
+    def finish(self, stream: Residual, norm: Norm) -> Tensor:
+        self.states = States(self._ops.norm(stream, norm), self._row_ends - 1)
+        return self._ops.finish(Residual(self._ops.last_rows(stream.value)), norm)

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from radixmesh.arrays import Ints
 from radixmesh.mesh.v1.worker_pb2 import Result
 
 Delivery = Callable[[Result], None]
@@ -27,3 +28,8 @@ def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype = torc
 def download(tensor: Tensor) -> Tensor:
     """A copy on the host, which is filled by the time that the step ends."""
     return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def copy_into(fixed: Tensor, words: Ints) -> None:
+    """To the start of a tensor that CUDA graphs read."""
+    fixed[: len(words)].copy_(stage(words, fixed.device, torch.int32), non_blocking=True)

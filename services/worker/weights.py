@@ -3,8 +3,10 @@
 import hashlib
 import re
 import zlib
+from abc import ABC, abstractmethod
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,28 +17,40 @@ from radixmesh.checkpoint import read_json
 from radixmesh.errors import StartupError
 
 
-class Weights(Protocol):
+class Weights(ABC):
     identity: str
     """Differs between checkpoints."""
     device: torch.device
     dtype: torch.dtype
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        """The tensor, on the model's device and in its dtype."""
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """For telling a family's layouts apart."""
 
+    @abstractmethod
+    def view(self, name: str, *shape: int) -> Tensor:
+        """The tensor as it is stored. Its file is mapped, so only what is used gets read."""
+
+    @abstractmethod
     def finish(self, *spare: str) -> None:
-        """Fail if a tensor was never taken, unless its name ends in one of `spare`."""
+        """Fail if a tensor was never asked for, unless its name fits a pattern in `spare`."""
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.view(name, *shape).to(self.device, self.dtype, copy=True)
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Each tensor depends only on its name, the seed and the kind of device."""
 
     def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
         self.identity = f"dummy-{seed}"
         self._seed, self.device, self.dtype = seed, device, dtype
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name.lower().endswith("norm.weight"):
+    def has(self, name: str) -> bool:
+        return False
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        if len(shape) == 1 and re.search(r"norm(_f)?\.weight$", name.lower()):
             return torch.ones(shape, device=self.device, dtype=self.dtype)
         generator = torch.Generator(self.device)
         generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
@@ -47,7 +61,7 @@ class RandomWeights:
         pass
 
 
-class StoredWeights:
+class StoredWeights(Weights):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self._files: dict[str, Any] = {}
@@ -64,10 +78,15 @@ class StoredWeights:
             total=len(self._files), desc="loading", unit=" tensors", delay=1, leave=False
         )
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        # A model that was saved without a head has no prefix to its names.
-        stored = name if name in self._files else re.sub(r"^(model|bert|roberta)\.", "", name)
-        if stored not in self._files:
+    def _stored_name(self, name: str) -> str:
+        """A model that was saved without a head has no prefix to its names."""
+        return name if name in self._files else re.sub(r"^(model|bert|roberta)\.", "", name)
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._files
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        if (stored := self._stored_name(name)) not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor: Tensor = self._files.pop(stored).get_tensor(stored)
         if tensor.shape != shape:
@@ -75,11 +94,12 @@ class StoredWeights:
                 f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
         self._progress.update()
-        return tensor.to(self.device, self.dtype, copy=True)
+        return tensor
 
     def finish(self, *spare: str) -> None:
         self._progress.close()
-        if unused := sorted(name for name in self._files if not name.endswith(spare)):
+        unused = sorted(n for n in self._files if not any(fnmatchcase(n, each) for each in spare))
+        if unused:
             raise StartupError(
                 f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"

@@ -38,12 +38,13 @@ def main():
         return torch.empty(shape, dtype=dtype)
 
     ints = empty(4, 16, dtype=torch.int32)
-    work = attention.Work(*[ints] * 6, empty(4), empty(4, dtype=torch.float32), ints)
+    work = attention.Work(*[ints] * 6, empty(4), empty(4, dtype=torch.float32), ints, ints)
     arguments = empty(4, 32 * 128), empty(4, 48 * 128), empty(4, 2, 8, 64, 128), work
-    attention.attend_narrow(*arguments, after_wide=True)
-    (attention_hopper if attention_hopper.suits(arguments[2]) else attention).attend_wide(
-        *arguments
-    )
+    wide = attention_hopper if attention_hopper.suits(arguments[2]) else attention
+    sinks = empty(32, dtype=torch.float32)
+    for rule in attention.Rule(0.1), attention.Rule(0.1, 128, False, 30.0, sinks):
+        attention.attend_narrow(*arguments, rule, after_wide=True)
+        wide.attend_wide(*arguments, rule)
     rotary.rotate_and_store(*arguments[1:3], empty(4, 128, dtype=torch.float32), ints, ints, None)
     sampling.sample(ints, ints, empty(4, 9000), ints)
     for dtype in torch.bfloat16, torch.float32:
@@ -51,7 +52,7 @@ def main():
     for rows, outputs in (48, 6144), (192, 28672), (1024, 6144):
         weight = empty(outputs, 4096)
         if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):
-            matmul.matmul(empty(rows, outputs // 2), empty(rows, 4096), weight, None, tiling, True)
+            matmul.matmul(empty(rows, outputs // 2), empty(rows, 4096), weight, None, tiling, 1)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import torch
 from radixmesh.kernels import attention, attention_hopper, reference
 from radixmesh.kernels.rotary import rotate_and_store
 from radixmesh.services.worker.backends.items import Divider
+from radixmesh.services.worker.layers import Sight
 from tests.support.steps import step_of
 
 # (tokens of the common prefix, start, count): prompts, long single rows, and nested groups.
@@ -13,18 +14,24 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
 
 
 @pytest.mark.parametrize(
-    ("size", "group", "page_size", "spans", "exact"),
+    ("size", "group", "page_size", "spans", "exact", "options"),
     [
-        (16, 1, 1, PROMPTS, True),
-        (64, 3, 16, PROMPTS + SHARING, False),
-        (80, 7, 4, PROMPTS, False),
-        (128, 2, 64, [*PROMPTS, *SHARING, (0, 190, 400)], False),
-        (128, 4, 256, PROMPTS, False),
-        (256, 2, 32, SHARING, False),
+        (16, 1, 1, PROMPTS, True, {}),
+        (64, 3, 16, PROMPTS + SHARING, False, {}),
+        (80, 7, 4, PROMPTS, False, {}),
+        (128, 2, 64, [*PROMPTS, *SHARING, (0, 190, 400)], False, {}),
+        (128, 4, 256, PROMPTS, False, {}),
+        (256, 2, 32, [*SHARING, (0, 50, 90)], False, {"cap": 2.0}),
+        (64, 4, 16, PROMPTS + SHARING, False, {"cap": 3.0, "sinks": True}),
+        (64, 1, 16, [*PROMPTS, (0, 500, 140)], False, {"window": 300, "sinks": True}),
+        (16, 2, 4, [*PROMPTS, (0, 500, 140)], True, {"window": 5}),
+        (128, 5, 64, [*PROMPTS, (0, 500, 140)], False, {"window": 192, "chunked": True}),
     ],
 )
 @pytest.mark.parametrize("wide", [attention, attention_hopper], ids=["triton", "gluon"])
-def test_attention(monkeypatch, device, half, close, wide, size, group, page_size, spans, exact):
+def test_attention(
+    monkeypatch, device, half, close, wide, size, group, page_size, spans, exact, options
+):
     monkeypatch.setattr(wide, "PROCESSORS", 3)  # So that each program does several items.
     dtype, heads = torch.float32 if exact else half, 2 * group
     step = step_of(spans, page_size)
@@ -33,7 +40,13 @@ def test_attention(monkeypatch, device, half, close, wide, size, group, page_siz
     if wide is attention_hopper and not wide.suits(cache):
         pytest.skip("needs a Hopper GPU")
     qkv = (2 * torch.randn(len(step.tokens), heads + 4, size, device=device)).to(dtype)
-    divider = Divider(page_size, attention.tile_rows(cache) // group, 3, 12, least_saving=1)
+    rule = attention.Rule(0.8 * size**-0.5, **options)
+    if rule.sinks:
+        rule = rule._replace(sinks=4 + torch.randn(heads, device=device))
+    sight = Sight(heads, 2, size, rule.window, rule.chunked)
+    divider = Divider(
+        page_size, attention.tile_rows(size, dtype.itemsize) // group, 3, 12, 1, sight
+    )
     items = divider.divide(step)
     positions = [np.arange(step.counts[span]) + step.starts[span] for span in items.order]
     parts = divider.most_parts(len(spans))
@@ -47,19 +60,19 @@ def test_attention(monkeypatch, device, half, close, wide, size, group, page_siz
         parts=torch.full((parts, heads, size), torch.nan, device=device, dtype=dtype),
         weights=torch.full((parts, heads), torch.nan, device=device),
         arrivals=ints(np.zeros((parts, 2))),
+        cells=None,
     )
     out = torch.full_like(qkv[:, :heads], torch.nan).contiguous()
-    wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work)
-    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work, after_wide=True)
+    wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work, rule)
+    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work, rule, after_wide=True)
 
     expected = []
     queries = qkv[:, :heads].float().split(step.counts[items.order].tolist())
     for span, own, at in zip(items.order, queries, positions, strict=True):
-        pages = ints(step.page_table[None, span])
-        visible = ints(np.arange(pages.numel() * page_size) <= at[:, None]).bool()
-        expected += reference.paged_attention(
-            own[None], cache.float().movedim(0, 2), pages, visible
-        )
+        kv = cache[ints(step.page_table[span])].float().permute(1, 0, 3, 2, 4).flatten(1, 2)
+        keys = np.arange(kv.shape[1])
+        visible = ints((keys <= at[:, None]) & (keys >= sight.first_keys(at)[:, None])).bool()
+        expected.append(reference.attention(own * rule.scale, *kv, visible, rule.cap, rule.sinks))
     close(out, torch.cat(expected))
     assert not work.arrivals.any()
 

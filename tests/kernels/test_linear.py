@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import linear
 
 from radixmesh.kernels import reference, rowwise
+from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.matmul import TALL, Tiling, matmul
 from radixmesh.kernels.matvec import matvec
 
@@ -27,18 +28,19 @@ def test_add_norm(rand, close, parts):
     close(out, reference.rms_norm(added, gains.float(), 1e-5))
 
 
-def test_gate(rand, close):
+@pytest.mark.parametrize("gate", reference.ACTIVATIONS)
+def test_gate(rand, close, gate):
     x = rand(7, 400)
-    close(rowwise.gate(rand(7, 200), x), reference.gate(x.float()))
+    close(rowwise.gate(rand(7, 200), x, gate), reference.gate(x.float(), gate))
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_matvec_with_a_norm(rand, close, gated):
+@pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU])
+def test_matvec_with_a_norm(rand, close, gate):
     x, weight, bias, gains = rand(1, 200), rand(70, 200), rand(70), rand(200)
     normed = reference.rms_norm(x.float(), gains.float(), 1e-5)
     expected = linear(normed, weight.float(), bias.float())
-    expected = reference.gate(expected) if gated else expected
-    out = matvec(rand(*expected.shape), x, weight, bias, norm=(gains, 1e-5), gated=gated)
+    expected = reference.gate(expected, gate) if gate else expected
+    out = matvec(rand(*expected.shape), x, weight, bias, norm=(gains, 1e-5), gate=gate)
     close(out, expected)
 
 
@@ -52,12 +54,12 @@ def test_matvec_adds_to_the_stream(rand, close):
     ("rows", "tiling"),
     [(3, Tiling(16, 64, 64, 4, 3)), (170, Tiling(64, 64, 64, 4, 3, more=32)), (2200, TALL)],
 )
-@pytest.mark.parametrize("gated", [False, True])
-def test_matmul(rand, close, rows, tiling, gated):
+@pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU])
+def test_matmul(rand, close, rows, tiling, gate):
     x, weight, bias = rand(rows, 208), rand(304, 208), rand(304)
     expected = linear(x.float(), weight.float(), bias.float())
-    expected = reference.gate(expected) if gated else expected
-    out = matmul(rand(*expected.shape), x, weight, bias, tiling, gated)
+    expected = reference.gate(expected, gate) if gate else expected
+    out = matmul(rand(*expected.shape), x, weight, bias, tiling, gate)
     close(out, expected)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from radixmesh.services.worker.backends import fused
+from radixmesh.services.worker.backends import lanes
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
@@ -21,7 +21,7 @@ def load(folder, dtype, **settings):
 
 @pytest.mark.parametrize(("family", "exact"), [("qwen2", True), ("qwen3", False)])
 def test_mixed_steps_and_shared_prefixes(tmp_path, monkeypatch, half, family, exact):
-    monkeypatch.setattr(fused, "_CASCADE_BYTES", 1)
+    monkeypatch.setattr(lanes, "_CASCADE_BYTES", 1)
     model = tiny_model(family, vocab_size=304, hidden_size=128, intermediate_size=128)
     model.save_pretrained(tmp_path)
     dtype = torch.float32 if exact else half

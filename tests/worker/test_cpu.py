@@ -10,7 +10,7 @@ import transformers
 from radixmesh.kernels import reference
 from radixmesh.kernels.draws import DRAW, gumbel
 from radixmesh.services.worker import loading
-from radixmesh.services.worker.backends import Pool, plain_layers
+from radixmesh.services.worker.backends import plain_layers
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import Job, logprob_error, run_jobs, shared_prefix_jobs
@@ -32,7 +32,14 @@ def load(folder, **settings):
 
 
 def change_pool(monkeypatch, change):
-    monkeypatch.setattr(loading, "Pool", lambda cache, *rest: Pool(change(cache), *rest))
+    make = loading.Pool
+
+    def changed(caches, *rest):
+        for cache in caches:
+            cache.tensor = change(cache.tensor)
+        return make(caches, *rest[:-1], caches[0].tensor.dtype)
+
+    monkeypatch.setattr(loading, "Pool", changed)
 
 
 def error_of(engine, model):

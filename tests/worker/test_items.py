@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 from radixmesh.services.worker.backends.items import Divider
+from radixmesh.services.worker.layers import Sight
 from tests.support.steps import step_of
+
+SEES_ALL = Sight(4, 2, 16)
 
 
 def random_step(rng, page_size):
@@ -24,7 +27,7 @@ def test_each_row_sees_each_of_its_keys_once_within_the_bounds(seed):
     rng = np.random.default_rng(seed)
     page_size = int(rng.choice([4, 16, 64, 256]))
     step = random_step(rng, page_size)
-    divider = Divider(page_size, *rng.integers(1, 70, 3).tolist(), least_saving=100)
+    divider = Divider(page_size, *rng.integers(1, 70, 3).tolist(), 100, SEES_ALL)
     items = divider.divide(step)
     slots = step.slots[items.order].repeat(step.counts[items.order])
     ends = np.concatenate([step.starts[i] + 1 + np.arange(step.counts[i]) for i in items.order])
@@ -60,10 +63,10 @@ def keys_read(items):
 
 def test_nested_prefixes_are_read_once():
     step = step_of([(1024, 1030, 1), (512, 520, 1)] * 10 + [(0, 99, 1)], 64)
-    items = Divider(64, 32, 16, 64, least_saving=1000).divide(step)
+    items = Divider(64, 32, 16, 64, 1000, SEES_ALL).divide(step)
     assert keys_read(items) == 1024 + 10 * 7 + 10 * 9 + 100
 
 
 def test_a_small_saving_is_passed_over():
-    items = Divider(64, 32, 16, 64, least_saving=1000).divide(step_of([(128, 900, 1)] * 5, 64))
+    items = Divider(64, 32, 16, 64, 1000, SEES_ALL).divide(step_of([(128, 900, 1)] * 5, 64))
     assert len(items.wide) == 0

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -7,6 +5,7 @@ from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Sampling
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.settings import Settings
+from tests.families.tiny import edit_config
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import logprob_error, run_jobs, shared_prefix_jobs
 
@@ -33,11 +32,6 @@ def load(folder, **settings):
 def error_of(model, folder, **settings):
     jobs = run_jobs(load(folder, **settings), shared_prefix_jobs(300, LENGTHS, 4))
     return logprob_error(model, jobs)
-
-
-def edit_config(folder, name="config.json", **changes):
-    path = folder / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +142,7 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"intermediate_size": 32}, r"has shape \(96, 64\)"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],
 )

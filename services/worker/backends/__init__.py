@@ -4,21 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from radixmesh.arrays import Ints
-from radixmesh.services.worker.layers import Ops
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.worker.layers import Cache, Ops
 from radixmesh.services.worker.slots import Step
 
 
 @dataclass
 class Pool:
-    """What every layer's attention reads."""
+    """The model's caches, and what their sizes and types are."""
 
-    cache: Tensor
-    """[layers, 2, KV heads, pages, page size, head size]. A backend may reorder a layer."""
-    rope: Tensor
-    num_heads: int
+    caches: list[Cache]
+    capacity: Capacity
+    context: int
+    device: torch.device
+    dtype: torch.dtype
+    """Of activations too."""
 
 
 @dataclass

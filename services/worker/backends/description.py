@@ -17,7 +17,6 @@ class Size(NamedTuple):
 
     rows: int
     spans: int
-    narrow: int
     wide: bool
 
 
@@ -25,6 +24,7 @@ class Layout(NamedTuple):
     """Where each array starts in a step's description, after the number of wide items."""
 
     draws: int
+    spans: int
     span_ends: int
     first_parts: int
     tokens: int
@@ -34,31 +34,31 @@ class Layout(NamedTuple):
     wide: int
 
     @staticmethod
-    def of(size: Size) -> "Layout":
-        rows, spans, narrow, _ = size
-        lengths = 1, spans * DRAW_WORDS, spans, spans, rows, rows, rows, narrow * ITEM_WORDS
+    def of(size: Size, narrow_items: int) -> "Layout":
+        rows, spans, narrow = size.rows, size.spans, narrow_items * ITEM_WORDS
+        lengths = 1, spans * DRAW_WORDS, spans * 3, spans, spans, rows, rows, rows, narrow
         # Triton would compile a kernel again for a pointer that is not aligned to 16 bytes.
         return Layout(*accumulate(-(-length // 4) * 4 for length in lengths))
 
 
-def blank(size: Size, spare_slot: int, wide_items: int = 0) -> Ints:
+def blank(at: Layout, spare_slot: int, wide_items: int = 0) -> Ints:
     """A description that is all padding, which samples into `spare_slot`."""
-    at = Layout.of(size)
     words = np.zeros(at.wide + wide_items * ITEM_WORDS, np.int32)
     words[0] = wide_items
-    words[at.draws + DRAW_WORDS - 1 : at.span_ends : DRAW_WORDS] = spare_slot
+    words[at.draws + DRAW_WORDS - 1 : at.spans : DRAW_WORDS] = spare_slot
+    words[at.spans + 2 : at.span_ends : 3] = spare_slot
     words[at.cells : at.narrow] = -1
     return words
 
 
 class Description:
-    def __init__(self, step: Step, items: Items, size: Size, page_size: int) -> None:
-        self.size, self.rows = size, items.order.argsort()
-        self.words = blank(size, len(step.page_table), len(items.wide))
-        self._at = at = Layout.of(size)
-        self._items, self._page_size = items, page_size
+    def __init__(self, step: Step, items: Items, at: Layout, page_size: int, window: int) -> None:
+        self.words = blank(at, len(step.page_table), len(items.wide))
+        self._at, self._items, self._page_size, self._window = at, items, page_size, window
         order = items.order
         slots, positions, counts = step.slots[order], step.starts[order], step.counts[order]
+        ends = counts.cumsum(dtype=np.int32)
+        self._put(at.spans, np.array([ends - counts, counts, slots]).T.ravel())
         if len(step.tokens) == len(order):
             tokens = step.tokens[order]
         else:
@@ -66,7 +66,7 @@ class Description:
             tokens = step.tokens[ragged_range(first_rows[order], counts)]
             slots, positions = slots.repeat(counts), ragged_range(positions, counts)
         self._slots, self._positions = slots, positions
-        self._put(at.span_ends, counts.cumsum() - 1)
+        self._put(at.span_ends, ends - 1)
         self._put(at.first_parts, items.first_parts)
         self._put(at.tokens, tokens)
         self._put(at.narrow, items.narrow.ravel())
@@ -83,7 +83,7 @@ class Description:
 
     def _place(self, step: Step) -> None:
         indices, offsets = np.divmod(self._positions, self._page_size)
-        pages = step.page_table[self._slots, indices]
+        pages = step.pages(self._window)[0][self._slots, indices]
         self._put(self._at.draws, step.draws[self._items.order].view(np.int32))
         self._put(self._at.positions, self._positions)
         self._put(self._at.cells, pages * self._page_size + offsets)

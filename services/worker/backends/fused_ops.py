@@ -10,42 +10,60 @@ from radixmesh.kernels import attention_hopper, rowwise
 from radixmesh.kernels.matmul import choose_tiling, matmul
 from radixmesh.kernels.matvec import matvec
 from radixmesh.kernels.rotary import rotate_and_store
-from radixmesh.services.worker.backends import Pool
-from radixmesh.services.worker.layers import Attention, Linear, Norm, Residual
+from radixmesh.services.worker.layers import Attention, Embedding, Linear, Norm, Residual, Sight
 
 
 @dataclass
 class FusedOps:
     """Reads the step only from device memory, so one CUDA graph serves every step of its size."""
 
-    pool: Pool
     last_tokens: Tensor
     tokens: Tensor
-    cells: Tensor
+    positions: Tensor
+    """Both have an entry for each row."""
+    spans: Tensor
+    """[spans, (first row, rows, slot)]. Those of one row come first. Padding has no rows."""
     span_ends: Tensor | None
     """The last row of each span, or None if there are no wide items and so all rows are."""
-    work: paged.Work
+    work: dict[Sight, paged.Work]
     hidden: Tensor
     """Where the head finds the final hidden states."""
 
-    def embed(self, table: Tensor) -> Residual:
-        return Residual(rowwise.embed(table, self.tokens, self.last_tokens))
+    def embed(self, embedding: Embedding) -> Residual:
+        table, scale = embedding.weight, embedding.scale
+        return Residual(rowwise.embed(table, self.tokens, self.last_tokens, scale))
 
-    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
+    def norm(self, stream: Residual, norm: Norm) -> Tensor:
+        return _normalize(torch.empty_like(stream.value), stream, norm)
+
+    def finish(self, stream: Residual, norm: Norm) -> Tensor:
         return _normalize(self.hidden, stream, norm)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        out = apply(x.new_empty(len(x), linear.outputs), x, linear)
+        return linear.summed.sum(out) if linear.summed else out
+
+    def add(self, stream: Residual, x: Tensor) -> None:
+        if stream.pending is None and len(x) > 1:
+            stream.pending = x[None]
+        else:
+            stream.value += x
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
         x = stream.value
-        out = x.new_empty(len(x), len(linear.weight) // (2 if linear.gated else 1))
-        if len(x) > 1:
-            return apply(out, _normalize(torch.empty_like(x), stream, norm), linear)
-        fused = norm.weight, norm.eps
-        return matvec(out, x, linear.weight, linear.bias, norm=fused, gated=linear.gated)
+        if len(x) > 1 or stream.pending is not None:
+            return self.linear(self.norm(stream, norm), linear)
+        out, fused = x.new_empty(1, linear.outputs), (norm.weight, norm.eps)
+        return matvec(out, x, linear.weight, linear.bias, norm=fused, gate=linear.gate)
 
     def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
-        if len(x) == 1:
+        if linear.summed:
+            self.add(stream, self.linear(x, linear))
+        elif len(x) == 1:
             matvec(stream.value, x, linear.weight, linear.bias, add=True)
-        elif tiling := choose_tiling(len(x), linear.weight, gated=False, in_parts=True):
+        elif stream.pending is None and (
+            tiling := choose_tiling(len(x), linear.weight, gated=False, in_parts=True)
+        ):
             parts = x.new_empty(tiling.parts, *stream.value.shape, dtype=torch.float32)
             stream.pending = matmul(parts, x, linear.weight, linear.bias, tiling)
         else:
@@ -54,16 +72,19 @@ class FusedOps:
                 stream.value += linear.bias
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        _, _, kv_heads, _, *page = self.pool.cache.shape
-        cache, work = self.pool.cache[attention.index].view(-1, 2, kv_heads, *page), self.work
+        sight, work = attention.sight, self.work[attention.sight]
+        pages, page_size = attention.cache.tensor.shape[:2]
+        cache = attention.cache.tensor.view(pages, 2, sight.kv_heads, page_size, sight.size)
         query, key = attention.query_norm, attention.key_norm
         norms = (query.weight, key.weight, key.eps) if query and key else None
-        rotate_and_store(qkv, cache, self.pool.rope, work.positions, self.cells, norms)
-        mixed = qkv.new_empty(len(qkv), self.pool.num_heads * cache.shape[-1])
+        rope, gains = attention.rope, attention.query_gains
+        rotate_and_store(qkv, cache, rope, work.positions, work.cells, norms, gains)
+        mixed = qkv.new_empty(len(qkv), sight.heads * sight.size)
+        rule = paged.Rule(attention.scale, *sight[3:5], attention.cap, attention.sinks)
         if wide := self.span_ends is not None:
             kernels = attention_hopper if attention_hopper.suits(cache) else paged
-            kernels.attend_wide(mixed, qkv, cache, work)
-        paged.attend_narrow(mixed, qkv, cache, work, after_wide=wide)
+            kernels.attend_wide(mixed, qkv, cache, work, rule)
+        paged.attend_narrow(mixed, qkv, cache, work, rule, after_wide=wide)
         return mixed
 
     def last_rows(self, x: Tensor) -> Tensor:
@@ -76,14 +97,15 @@ def _normalize(out: Tensor, stream: Residual, norm: Norm) -> Tensor:
 
 
 def apply(out: Tensor, x: Tensor, linear: Linear) -> Tensor:
-    weight, bias, gated = linear.weight, linear.bias, linear.gated
+    """`x` is contiguous."""
+    weight, bias, gate = linear.weight, linear.bias, linear.gate
     if len(x) == 1:
-        return matvec(out, x, weight, bias, gated=gated)
-    if tiling := choose_tiling(len(x), weight, gated=gated, in_parts=False):
-        return matmul(out, x, weight, bias, tiling, gated)
-    y = x.new_empty(len(x), len(weight)) if gated else out
+        return matvec(out, x, weight, bias, gate=gate)
+    if tiling := choose_tiling(len(x), weight, gated=bool(gate), in_parts=False):
+        return matmul(out, x, weight, bias, tiling, gate)
+    y = x.new_empty(len(x), len(weight)) if gate else out
     if bias is None:
         torch.mm(x, weight.T, out=y)
     else:
         torch.addmm(bias, x, weight.T, out=y)
-    return rowwise.gate(out, y) if gated else out
+    return rowwise.gate(out, y, gate) if gate else out

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from radixmesh.arrays import Ints
 from radixmesh.kernels.attention import ITEM_WORDS, KEY_BLOCK
 from radixmesh.services.worker.backends.prefixes import MAX_NESTING, Group, find_groups
+from radixmesh.services.worker.layers import Sight
 from radixmesh.services.worker.slots import Step, ragged_range
 
 _NARROW_BLOCK = 64
@@ -39,6 +40,7 @@ class Divider:
     """How many items of each kind fill the device."""
     least_saving: int
     """Shared prefixes are read once only if that saves reading this many keys."""
+    sight: Sight
 
     def most_narrow(self, rows: int) -> int:
         return min(rows + self.narrow_at_once, rows * _MAX_SPLITS)
@@ -49,10 +51,13 @@ class Divider:
     def most_parts(self, spans: int) -> int:
         return self.most_narrow(spans) + MAX_NESTING * spans + self.wide_at_once * self.tile
 
-    def divide(self, step: Step) -> Items:
+    def divide(self, step: Step, order: NDArray[np.intp] | None = None) -> Items:
+        """Only the division that chooses the rows' `order` looks for shared prefixes."""
         (single,), (longer,) = (step.counts == 1).nonzero(), (step.counts > 1).nonzero()
         groups: list[Group] = []
-        if step.starts[single].sum() > self.least_saving:
+        if order is not None:
+            single = order[: len(single)]
+        elif not self.sight.window and step.starts[single].sum() > self.least_saving:
             order, groups = find_groups(
                 step.page_table, step.slots[single], step.starts[single], self.page_size, KEY_BLOCK
             )
@@ -62,12 +67,17 @@ class Divider:
                 groups = []
         slots = step.slots[single]
         wide, covered, shared_parts = self._shared(groups, slots)
+        if self.sight.window:
+            covered = self._first_keys(step.starts[single], _NARROW_BLOCK)
         if len(longer):
             wide = np.concatenate([wide, self._prompts(step, longer, len(single))])
         if len(wide):
             wide = wide[(wide[:, 2] - wide[:, 3]).argsort(kind="stable")]
         narrow, first_parts = self._narrow(slots, covered, step.starts[single] + 1, shared_parts)
         return Items(np.concatenate([single, longer]), first_parts, narrow, wide)
+
+    def _first_keys(self, positions: Ints, block: int) -> Ints:
+        return self.sight.first_keys(positions) // block * block
 
     def _shared(self, groups: list[Group], slots: Ints) -> tuple[Ints, Ints, Ints]:
         """The groups' items; and for each row, the keys that they cover and in how many parts."""
@@ -95,6 +105,7 @@ class Divider:
         items[:, 1] = step.slots[spans].repeat(tiles)
         items[:, 4] = np.minimum(counts.repeat(tiles) - offsets, self.tile)
         items[:, 3] = step.starts[spans].repeat(tiles) + offsets + items[:, 4]
+        items[:, 2] = self._first_keys(items[:, 3] - items[:, 4], KEY_BLOCK)
         items[:, 5] = -1
         return items
 

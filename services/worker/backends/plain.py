@@ -1,5 +1,8 @@
 """Steps in batched torch: the path of a CPU."""
 
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,20 +10,34 @@ from torch import Tensor
 from radixmesh.arrays import Ints
 from radixmesh.kernels import reference
 from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
-from radixmesh.services.worker.backends.plain_attention import PagedAttention, on_device
+from radixmesh.services.worker.backends.plain_attention import (
+    PagedAttention,
+    on_device,
+    rotation_of,
+)
 from radixmesh.services.worker.backends.plain_layers import apply, normalize, prepare
-from radixmesh.services.worker.layers import Attention, Linear, Model, Norm, Ops, Residual
+from radixmesh.services.worker.layers import (
+    Attention,
+    Embedding,
+    Linear,
+    Model,
+    Norm,
+    Ops,
+    Residual,
+)
 from radixmesh.services.worker.slots import Step
+
+T = TypeVar("T")
 
 
 class PlainBackend:
     asynchronous = False
 
-    def __init__(self, model: Model, pool: Pool, num_slots: int) -> None:
-        if pool.cache.is_cpu:
+    def __init__(self, model: Model, pool: Pool) -> None:
+        if pool.device.type == "cpu":
             prepare(model)
         self._model, self._pool = model, pool
-        self._last_tokens = np.zeros(num_slots, np.int32)
+        self._last_tokens = np.zeros(pool.capacity.num_slots, np.int32)
 
     def forward(self, step: Step, wrap: Wrap | None = None) -> States:
         tokens = step.tokens.copy()
@@ -56,25 +73,42 @@ class PlainOps:
     """Activations have the pool's dtype, which on a CPU is float32 whatever the weights' is."""
 
     def __init__(self, step: Step, tokens: Ints, pool: Pool) -> None:
-        self._dtype = pool.cache.dtype
+        self.step, self.pool = step, pool
         self._tokens = on_device(tokens, pool)
         self._last_rows = on_device(step.counts.cumsum() - 1, pool)
-        self._attention = PagedAttention(step, pool)
+        self._prepared: dict[tuple[object, ...], Any] = {}
 
-    def embed(self, table: Tensor) -> Residual:
-        return Residual(table[self._tokens].to(self._dtype))
+    def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """make(step, pool, *arguments), which all of the step's layers share."""
+        if (key := (make, *arguments)) not in self._prepared:
+            self._prepared[key] = make(self.step, self.pool, *arguments)
+        return self._prepared[key]  # type: ignore[no-any-return]
 
-    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
+    def embed(self, embedding: Embedding) -> Residual:
+        rows = embedding.weight[self._tokens].to(self.pool.dtype)
+        return Residual(rows if embedding.scale == 1 else rows * embedding.scale)
+
+    def norm(self, stream: Residual, norm: Norm) -> Tensor:
         return normalize(stream.value, norm)
+
+    finish = norm
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return linear.summed.sum(apply(x, linear)) if linear.summed else apply(x, linear)
+
+    def add(self, stream: Residual, x: Tensor) -> None:
+        stream.value.add_(x)
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
         return apply(normalize(stream.value, norm), linear)
 
     def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
-        stream.value.add_(apply(x, linear))
+        stream.value.add_(self.linear(x, linear))
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._attention.attend(qkv, attention)
+        sight, rope, gains = attention.sight, attention.rope, attention.query_gains
+        rotation = self.once(rotation_of, sight, rope, gains, attention.scale)
+        return self.once(PagedAttention, sight).attend(qkv, attention, rotation)
 
     def last_rows(self, x: Tensor) -> Tensor:
         return x[self._last_rows]

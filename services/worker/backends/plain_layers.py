@@ -6,6 +6,7 @@ On a CPU only the matrices have the model's dtype. All between two products is f
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
@@ -75,10 +76,12 @@ class _Packed(Linear):
 
 def _pack(linear: Linear, packer: Packer) -> _Packed:
     weight, bias = linear.weight, linear.bias
-    if linear.gated:
+    if linear.gate:
         weight = torch.cat([weight[0::2], weight[1::2]])
         bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
-    return _Packed(weight.to("meta"), None, linear.gated, product=packer(weight, bias))
+    return _Packed(
+        weight.to("meta"), None, linear.gate, linear.summed, product=packer(weight, bias)
+    )
 
 
 @dataclass
@@ -96,7 +99,7 @@ def _scale(norm: Norm) -> _ScaledNorm:
 
 def prepare(part: object) -> None:
     """Make a model fit for the CPU in place, layer by layer, so that memory never holds two."""
-    if isinstance(part, list):
+    if isinstance(part, list | tuple):
         for each in part:
             prepare(each)
     for name, value in getattr(part, "__dict__", {}).items():
@@ -104,19 +107,19 @@ def prepare(part: object) -> None:
             setattr(part, name, _pack(value, _packer(value.weight.dtype)))
         elif isinstance(value, Norm):
             setattr(part, name, _scale(value))
-        else:
+        elif not isinstance(value, Tensor | Enum):
             prepare(value)
 
 
 def apply(x: Tensor, linear: Linear) -> Tensor:
     if not isinstance(linear, _Packed):
         y = functional.linear(x, linear.weight, linear.bias)
-        return reference.gate(y) if linear.gated else y
+        return reference.gate(y, linear.gate) if linear.gate else y
     y = linear.product(x)
-    if not linear.gated:
+    if not linear.gate:
         return y
     gates, values = y.chunk(2, 1)
-    return functional.silu(gates).mul_(values)
+    return reference.ACTIVATIONS[linear.gate](gates).mul_(values)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -1,18 +1,26 @@
 """The model families, by the architecture that config.json names."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.models import bert, llama
+from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.weights import Weights
 
-DECODERS: dict[str, Callable[[ModelConfig, Weights], Model]] = {
-    "Llama": llama.llama,
-    "Qwen2": llama.qwen2,
-    "Qwen3": llama.qwen3,
+
+class Family(NamedTuple):
+    build: Callable[[Scope], Model]
+    adapt: Callable[[ModelConfig], ModelConfig] = lambda config: config
+    """Gives the family's config the usual keys, and the values that it may leave out."""
+
+
+DECODERS: dict[str, Family] = {
+    "Llama": Family(llama.llama),
+    "Qwen2": Family(llama.qwen2),
+    "Qwen3": Family(llama.qwen3),
 }
 ENCODERS: dict[str, Callable[[ModelConfig, Weights, int], bert.Encoder]] = {
     "Bert": bert.bert,

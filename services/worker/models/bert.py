@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixmesh.errors import StartupError
 from radixmesh.services.worker.backends.encoder import Prompts
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import each
@@ -46,10 +45,7 @@ class Block:
 
 class Encoder:
     def __init__(self, config: ModelConfig, weights: Weights, labels: int, roberta: bool) -> None:
-        wanted = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
-        for key, value in wanted.items():
-            if config.raw.get(key, value) != value:
-                raise StartupError(f"{key} {config.raw[key]!r} is not supported")
+        config.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
         prefix, hidden = "roberta" if roberta else "bert", config.hidden_size
 
         def table(name: str, rows: int) -> Tensor:
@@ -71,7 +67,7 @@ class Encoder:
             out = "classifier.out_proj" if roberta else "classifier"
             self.dense = _linear(weights, hidden, hidden, dense, dtype=torch.float32)
             self.classifier = _linear(weights, labels, hidden, out, dtype=torch.float32)
-        weights.finish("pooler.dense.weight", "pooler.dense.bias", "position_ids")
+        weights.finish("*pooler.dense.*", "*position_ids")
 
     def forward(self, prompts: Prompts) -> Tensor:
         one_type = self.roberta or len(self.segments) == 1

@@ -1,0 +1,88 @@
+"""What the attention kernels need on the device, for the layers of one sight."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from radixmesh.errors import StartupError
+from radixmesh.kernels import attention
+from radixmesh.kernels.attention import ITEM_WORDS
+from radixmesh.kernels.launch import PROCESSORS
+from radixmesh.services.worker.backends import Pool
+from radixmesh.services.worker.backends.description import Description, Layout, Size, blank
+from radixmesh.services.worker.backends.items import Divider, Items
+from radixmesh.services.worker.layers import Sight
+from radixmesh.services.worker.slots import Step
+from radixmesh.services.worker.transfers import copy_into, upload
+
+_CASCADE_BYTES = 32 << 20
+"""The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
+
+
+class Lane:
+    """Each has a whole description of the step, so that a model with one sight copies one array."""
+
+    def __init__(self, sight: Sight, pool: Pool, largest: Size) -> None:
+        heads, kv_heads, size = sight[:3]
+        tile = attention.tile_rows(size, pool.dtype.itemsize) * kv_heads // heads
+        if not tile or size > 256:
+            raise StartupError("the kernels cannot run these heads: use --attention-backend torch")
+        self._slots, page_size = pool.capacity.num_slots, pool.capacity.page_size
+        self.divider = divider = Divider(
+            page_size,
+            tile,
+            wide_at_once=max(PROCESSORS // kv_heads, 1),
+            narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
+            least_saving=_CASCADE_BYTES // (2 * kv_heads * size * pool.dtype.itemsize),
+            sight=sight,
+        )
+        ints = partial(torch.zeros, dtype=torch.int32, device=pool.device)
+        wide_words = divider.most_wide(largest.rows, largest.spans) * ITEM_WORDS
+        self.words = ints(self.layout(largest).wide + wide_words)
+        self._page_table = ints(self._slots, -(-pool.context // page_size))
+        parts = divider.most_parts(largest.spans)
+        self._arrivals = ints(parts, kv_heads)
+        self._parts = torch.empty(parts, heads, size, dtype=pool.dtype, device=pool.device)
+        self._weights = torch.empty(parts, heads, device=pool.device)
+        self._window = sight.window
+        self._description: Description
+
+    def layout(self, size: Size) -> Layout:
+        return Layout.of(size, self.divider.most_narrow(size.spans))
+
+    def clear(self, size: Size) -> None:
+        copy_into(self.words, blank(self.layout(size), self._slots))
+
+    def describe(self, step: Step, items: Items, size: Size) -> None:
+        at, page_size = self.layout(size), self.divider.page_size
+        self._description = Description(step, items, at, page_size, self._window)
+        self._send(step)
+
+    def advance(self, step: Step) -> None:
+        self._description.advance(step)
+        self._send(step)
+
+    def work(self, size: Size) -> attention.Work:
+        at, words = self.layout(size), self.words
+        return attention.Work(
+            self._page_table,
+            positions=words[at.positions :],
+            first_parts=words[at.first_parts :],
+            narrow=words[at.narrow : at.wide].view(-1, ITEM_WORDS),
+            wide=words[at.wide :],
+            num_wide=words,
+            parts=self._parts,
+            weights=self._weights,
+            arrivals=self._arrivals,
+            cells=words[at.cells :],
+        )
+
+    def _send(self, step: Step) -> None:
+        table, writes = step.pages(self._window)
+        if len(writes):
+            slots, indices, _ = writes.T
+            changes = np.array([slots * table.shape[1] + indices, table[slots, indices]])
+            at, pages = upload(changes, self.words.device, torch.int32)
+            self._page_table.view(-1)[at] = pages
+        copy_into(self.words, self._description.words)

@@ -1,0 +1,1 @@
+"""What families are built from. Only these parts know how ranks divide a layer."""

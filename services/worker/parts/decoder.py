@@ -1,0 +1,70 @@
+"""A decoder is an embedding, branches that each add to the residual stream, and a head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from radixmesh.services.worker.layers import Embedding, Linear, Norm, Ops, Residual, each
+from radixmesh.services.worker.parts.scope import Scope
+
+
+class Branch(ABC):
+    mixes_tokens = False
+    """Whether `begin` looks at other rows, or keeps something of them. `end` never does."""
+    output: Linear
+    post_norm: Norm | None = None
+
+    @abstractmethod
+    def begin(self, ops: Ops, stream: Residual) -> Tensor:
+        """Starts with a norm of the stream, and so leaves nothing pending."""
+
+    def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
+        if self.post_norm:
+            ops.add(stream, ops.norm(Residual(ops.linear(x, self.output)), self.post_norm))
+        else:
+            ops.accumulate(stream, x, self.output)
+
+
+Layer = Callable[[Scope, int], Sequence[Branch]]
+"""From a layer's scope and its index to its branches."""
+
+
+class Decoder:
+    def __init__(
+        self,
+        scope: Scope,
+        layer: Layer,
+        norm: Norm,
+        *,
+        embedding: str = "model.embed_tokens",
+        layers: str = "model.layers",
+        head: str = "lm_head",
+        embedding_scale: float = 1,
+        logit_scale: float = 1,
+        spare: Sequence[str] = (),
+    ) -> None:
+        """`spare`: patterns of the tensors that a checkpoint may have and we do not need."""
+        config = scope.config
+        config.require(is_causal=True)
+        shape = config.vocab_size, config.hidden_size
+        table = scope.load(scope.view(f"{embedding}.weight", *shape))
+        self.embedding, self.norm = Embedding(table, embedding_scale), norm
+        self.layers = [layer(scope / layers / index, index) for index in range(config.num_layers)]
+        if config.tied:
+            self.head = Linear(table if logit_scale == 1 else table * logit_scale)
+        else:
+            self.head = scope.linear(scope.matrix(head, *shape) * logit_scale)
+        scope.weights.finish(f"*{head}.weight", "*rotary_emb.inv_freq", *spare)
+        mixers = [branch for branches in self.layers for branch in branches if branch.mixes_tokens]
+        self._last_mixer = id(mixers[-1])
+
+    def forward(self, ops: Ops) -> Tensor:
+        stream = ops.embed(self.embedding)
+        for branches in each(self.layers):
+            for branch in branches:
+                x = branch.begin(ops, stream)
+                if id(branch) == self._last_mixer:  # The other rows have left their KV.
+                    stream, x = Residual(ops.last_rows(stream.value)), ops.last_rows(x)
+                branch.end(ops, stream, x)
+        return ops.finish(stream, self.norm)

@@ -1,0 +1,94 @@
+"""Where a family gets its layers from."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from radixmesh.errors import StartupError
+from radixmesh.kernels.gates import Gate
+from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.group import ALONE, Group
+from radixmesh.services.worker.layers import Cache, Linear, Norm
+from radixmesh.services.worker.parts.matrix import Matrix, read_into
+from radixmesh.services.worker.rope import Rope, rope_table
+from radixmesh.services.worker.weights import Weights
+
+_GATES = {
+    "silu": Gate.SILU,
+    "swish": Gate.SILU,
+    "gelu": Gate.GELU,
+    "gelu_new": Gate.GELU_TANH,
+    "gelu_pytorch_tanh": Gate.GELU_TANH,
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A module of the checkpoint. `scope / "mlp"` is one within it."""
+
+    config: ModelConfig
+    weights: Weights
+    context: int
+    """The most tokens in a sequence."""
+    group: Group = ALONE
+    prefix: str = ""
+    caches: list[Cache] = field(default_factory=list)
+    """Of the whole model."""
+    _ropes: dict[str, Tensor] = field(default_factory=dict)
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self.weights.has(self.prefix + name)
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        """A tensor in its file, of which only what is used will be read."""
+        return self.weights.view(self.prefix + name, *shape)
+
+    def load(self, view: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """On the model's device, and by default in its dtype."""
+        return view.to(self.weights.device, dtype or self.weights.dtype, copy=True).contiguous()
+
+    def norm(self, name: str, size: int = 0, offset: float = 0, scale: float = 1) -> Norm:
+        """An RMS norm, by default of the hidden size, whose gains are (offset + weight) * scale."""
+        view = self.view(f"{name}.weight", size or self.config.hidden_size)
+        if (offset, scale) == (0, 1):
+            return Norm(self.load(view), self.config.norm_eps)
+        return Norm((self.load(view, torch.float32) + offset) * scale, self.config.norm_eps)
+
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
+        weight = self.view(f"{name}.weight", outputs, inputs)
+        biases = self.view(f"{name}.bias", outputs) if bias else None
+        return Matrix.of(self.prefix + name, weight, biases)
+
+    def linear(self, *parts: Matrix, gate: Gate = Gate.NONE) -> Linear:
+        """One product that gives the outputs of all parts, or with a gate, gate(first) * second."""
+        shape = sum(map(len, parts)), len(parts[0].columns)
+        weight = torch.empty(shape, device=self.weights.device, dtype=self.weights.dtype)
+        bias = weight.new_zeros(shape[0]) if any(part.bias is not None for part in parts) else None
+        read_into(weight, bias, parts, paired=bool(gate))
+        return Linear(weight, bias, gate)
+
+    def summed(self, matrix: Matrix, inputs: slice) -> Linear:
+        """A product of which this rank has only some inputs."""
+        linear = self.linear(matrix.inputs(inputs))
+        return replace(linear, summed=self.group if self.group.size > 1 else None)
+
+    def gate(self, key: str = "hidden_act", default: str = "silu") -> Gate:
+        if (name := self.config.text(key, default)) not in _GATES:
+            raise StartupError(f"{key} {name!r} is not supported")
+        return _GATES[name]
+
+    def rope(self, size: int = 0, rope: Rope | None = None) -> Tensor:
+        """The table for heads of `size`, by default the config's. Equal ones are shared."""
+        size, rope = size or self.config.head_size, rope or self.config.rope
+        if (key := repr((size, rope))) not in self._ropes:
+            device = self.weights.device
+            self._ropes[key] = rope_table(self.config, rope, size, self.context, device)
+        return self._ropes[key]
+
+    def keep(self, cache: Cache) -> Cache:
+        self.caches.append(cache)
+        return cache
