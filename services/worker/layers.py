@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.services.worker.group import Group
+
+if TYPE_CHECKING:
+    from radixmesh.services.worker.parts.experts import Experts, Router
 
 Layer = TypeVar("Layer")
 
@@ -51,6 +55,18 @@ class Linear:
     @property
     def outputs(self) -> int:
         return len(self.weight) // (2 if self.gate else 1)
+
+
+@dataclass
+class Stack:
+    """A linear layer for each expert."""
+
+    weight: Tensor
+    """[experts, outputs, inputs]"""
+    bias: Tensor | None
+
+    def linear(self, index: int) -> Linear:
+        return Linear(self.weight[index], None if self.bias is None else self.bias[index])
 
 
 class Sight(NamedTuple):
@@ -146,6 +162,12 @@ class Ops(Protocol):
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         """Rotate queries and keys, store keys and values, and attend causally."""
+
+    def route(self, stream: Residual, norm: Norm, router: "Router") -> Routes:
+        """norm(stream), and the experts that each of its rows chooses."""
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: "Experts") -> Tensor:
+        """The weighted sum of the chosen experts' outputs, added to `onto` in place."""
 
     def last_rows(self, x: Tensor) -> Tensor:
         """The last row of each span."""

@@ -9,7 +9,17 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels import reference
-from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
+from radixmesh.kernels.mixtures import Routes
+from radixmesh.services.worker.backends import (
+    Edit,
+    Masks,
+    Pool,
+    Sampled,
+    Scores,
+    States,
+    Wrap,
+    plain_experts,
+)
 from radixmesh.services.worker.backends.plain_attention import (
     PagedAttention,
     on_device,
@@ -25,6 +35,7 @@ from radixmesh.services.worker.layers import (
     Ops,
     Residual,
 )
+from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.slots import Step
 
 T = TypeVar("T")
@@ -109,6 +120,12 @@ class PlainOps:
         sight, rope, gains = attention.sight, attention.rope, attention.query_gains
         rotation = self.once(rotation_of, sight, rope, gains, attention.scale)
         return self.once(PagedAttention, sight).attend(qkv, attention, rotation)
+
+    def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
+        return plain_experts.route(normalize(stream.value, norm), router)
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        return plain_experts.mix(onto, routes, experts)
 
     def last_rows(self, x: Tensor) -> Tensor:
         return x[self._last_rows]

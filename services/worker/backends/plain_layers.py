@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixmesh.kernels import reference
-from radixmesh.services.worker.layers import Linear, Norm
+from radixmesh.services.worker.layers import Linear, Norm, Stack
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +85,19 @@ def _pack(linear: Linear, packer: Packer) -> _Packed:
 
 
 @dataclass
+class _PackedStack(Stack):
+    linears: list[_Packed]
+
+    def linear(self, index: int) -> Linear:
+        return self.linears[index]
+
+
+def _pack_stack(stack: Stack, packer: Packer) -> _PackedStack:
+    linears = [_pack(stack.linear(index), packer) for index in range(len(stack.weight))]
+    return _PackedStack(stack.weight.to("meta"), None, linears)
+
+
+@dataclass
 class _ScaledNorm(Norm):
     """The norm as x * gains / hypot(|x|, floor), which takes half the calls of torch's own."""
 
@@ -105,6 +118,8 @@ def prepare(part: object) -> None:
     for name, value in getattr(part, "__dict__", {}).items():
         if isinstance(value, Linear):
             setattr(part, name, _pack(value, _packer(value.weight.dtype)))
+        elif isinstance(value, Stack):
+            setattr(part, name, _pack_stack(value, _packer(value.weight.dtype)))
         elif isinstance(value, Norm):
             setattr(part, name, _scale(value))
         elif not isinstance(value, Tensor | Enum):

@@ -1,0 +1,184 @@
+"""The feed-forward branch in which each row goes through a few of many experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from radixmesh.errors import StartupError
+from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.mixtures import Activation, Choice, Routes
+from radixmesh.services.worker.layers import Linear, Norm, Ops, Residual, Stack
+from radixmesh.services.worker.parts.decoder import Branch
+from radixmesh.services.worker.parts.matrix import Matrix, read_into
+from radixmesh.services.worker.parts.scope import Scope
+
+Expert = Sequence[Matrix]
+"""A `Feed`, or without a gate, its up and down."""
+
+
+@dataclass
+class Router:
+    linear: Linear
+    choice: Choice
+    preferences: Tensor | None
+    """[experts] in float32: added to the scores for choosing, but not for weighing."""
+
+
+@dataclass
+class Experts:
+    """Those that this rank holds, whole or a part of each one's width."""
+
+    up: Stack
+    """If gated, its outputs come in pairs."""
+    down: Stack
+    activation: Activation
+    first: int
+    total: int
+    """They are numbered from `first`, among this many. A choice of another one gives zero."""
+
+
+def read_experts(
+    scope: Scope,
+    count: int,
+    width: int,
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    size: int = 0,
+) -> list[Expert]:
+    """Under a number each, or all in one tensor. `size` is their inputs', if it differs."""
+    size, gated = size or scope.config.hidden_size, len(names) == 3
+    if scope.has("down_proj"):
+        ups = stacked(scope, "gate_up_proj" if gated else "up_proj", count, width << gated, size)
+        downs = stacked(scope, "down_proj", count, size, width)
+        return [
+            (*up.split(*[width] * (1 + gated)), down) for up, down in zip(ups, downs, strict=True)
+        ]
+    shapes = [(width, size)] * (1 + gated) + [(size, width)]
+    return [
+        [scope.matrix(f"{index}.{name}", *shape) for name, shape in zip(names, shapes, strict=True)]
+        for index in range(count)
+    ]
+
+
+def stacked(
+    scope: Scope,
+    name: str,
+    count: int,
+    outputs: int,
+    inputs: int,
+    transposed: bool = False,
+    bias: bool = False,
+) -> list[Matrix]:
+    """The matrices of a tensor that holds one for each expert."""
+    shape = (inputs, outputs) if transposed else (outputs, inputs)
+    weights = scope.view(name, count, *shape)
+    biases = scope.view(f"{name}_bias", count, outputs) if bias else [None] * count
+    return [
+        Matrix.of(
+            f"{scope.prefix}{index}.{name}", weight.T if transposed else weight, biases[index]
+        )
+        for index, weight in enumerate(weights)
+    ]
+
+
+class Mixture(Branch):
+    def __init__(
+        self,
+        scope: Scope,
+        norm: Norm,
+        router: Matrix,
+        choice: Choice,
+        experts: Sequence[Expert],
+        activation: Activation,
+        *,
+        preferences: Tensor | None = None,
+        shared: Expert | None = None,
+        shared_gate: Matrix | None = None,
+        latent: tuple[Matrix, Matrix] | None = None,
+        post_norm: Norm | None = None,
+    ) -> None:
+        """`shared` serves every row, times the sigmoid of `shared_gate`.
+
+        `latent` leads to the routed experts' inputs, and back from their outputs.
+        """
+        _check(choice, len(experts))
+        self.norm, self.post_norm, self.group = norm, post_norm, scope.group
+        if preferences is not None:
+            preferences = scope.load(preferences, torch.float32)
+        self.router = Router(scope.linear(router), choice, preferences)
+        own = scope.group.share(len(experts[0][0]), "expert columns")
+        self.experts = load_experts(scope, experts, activation, slice(0, len(experts)), own)
+        self.shared = Shared(scope, shared, activation.gate, shared_gate) if shared else None
+        self.narrow = self.widen = None
+        if latent:
+            widen = replace(latent[1], bias=None) if scope.group.rank else latent[1]
+            self.narrow, self.widen = scope.linear(latent[0]), scope.linear(widen)
+
+    def begin(self, ops: Ops, stream: Residual) -> Tensor:
+        routes = ops.route(stream, self.norm, self.router)
+        if self.group.size > 1 or self.post_norm:
+            shared = self.shared and ops.linear(self.shared.begin(ops, routes.x), self.shared.down)
+            return self.group.sum(self.routed(ops, routes, shared))
+        if self.shared:
+            ops.accumulate(stream, self.shared.begin(ops, routes.x), self.shared.down)
+        return self.routed(ops, routes, stream.value)
+
+    def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
+        if x is not stream.value:
+            ops.add(stream, ops.norm(Residual(x), self.post_norm) if self.post_norm else x)
+
+    def routed(self, ops: Ops, routes: Routes, onto: Tensor | None) -> Tensor:
+        """This rank's part of the routed experts' sum, added to `onto` in place."""
+        if not (self.narrow and self.widen):
+            return ops.mix(onto, routes, self.experts)
+        routes = routes._replace(x=ops.linear(routes.x, self.narrow))
+        y = ops.linear(ops.mix(None, routes, self.experts), self.widen)
+        return y if onto is None else onto.add_(y)
+
+
+class Shared:
+    """This rank's part of the expert that every row goes through."""
+
+    def __init__(self, scope: Scope, expert: Expert, gate: Gate, weight: Matrix | None) -> None:
+        *ups, down = expert
+        own = scope.group.share(len(ups[0]), "shared expert columns")
+        self.up = scope.linear(*(up[own] for up in ups), gate=gate)
+        self.down = scope.linear(down.inputs(own))
+        self.weight = scope.linear(weight) if weight else None
+
+    def begin(self, ops: Ops, x: Tensor) -> Tensor:
+        """The input of `down`."""
+        y = ops.linear(x, self.up)
+        y = y if self.up.gate else y.relu_().square_()
+        return y.mul_(ops.linear(x, self.weight).sigmoid_()) if self.weight else y
+
+
+def load_experts(
+    scope: Scope, experts: Sequence[Expert], activation: Activation, held: slice, own: slice
+) -> Experts:
+    """The `own` columns of the `held` experts."""
+    up = _stack(scope, [[up[own] for up in expert[:-1]] for expert in experts[held]])
+    down = _stack(scope, [[expert[-1].inputs(own)] for expert in experts[held]])
+    return Experts(up, down, activation, held.start, len(experts))
+
+
+def _stack(scope: Scope, experts: Sequence[Sequence[Matrix]]) -> Stack:
+    first = experts[0]
+    shape = len(experts), sum(map(len, first)), len(first[0].columns)
+    weight = torch.empty(shape, device=scope.weights.device, dtype=scope.weights.dtype)
+    bias = None if first[0].bias is None else weight.new_empty(shape[:2])
+    for index, parts in enumerate(experts):
+        read_into(weight[index], None if bias is None else bias[index], parts, len(parts) == 2)
+    return Stack(weight, bias)
+
+
+def _check(choice: Choice, experts: int) -> None:
+    size, rest = divmod(experts, choice.groups)
+    if rest or choice.best_groups > choice.groups or (choice.by_two and size < 2):
+        raise StartupError(
+            f"config.json: {experts} experts cannot form {choice.groups} groups, "
+            f"of which {choice.best_groups} are chosen"
+        )
+    if choice.count > (most := size * choice.best_groups):
+        raise StartupError(f"config.json: a token cannot have {choice.count} of {most} experts")
