@@ -228,6 +228,18 @@ class Settings:
         None, "share of the device's memory for weights and KV pool", "worker", rule=_SHARE
     )
     max_total_tokens: int | None = _flag(None, "size of the KV pool in tokens", "worker")
+    swa_full_tokens_ratio: float | None = _flag(
+        None,
+        "tokens in the KV pool of layers with a window, for each in that of the others",
+        "worker",
+        rule=_SHARE,
+    )
+    max_mamba_cache_size: int | None = _flag(
+        None, "recurrent states: one for each running sequence, and snapshots", "worker"
+    )
+    mamba_ssm_dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
+        "auto", "type in which recurrent states are kept; auto is float32", "worker"
+    )
     page_size: int | None = _flag(
         None,
         "tokens in a KV page, a power of two (default: 64 on a GPU, 16 on a CPU)",
@@ -262,7 +274,7 @@ class Settings:
     radix_eviction_policy: Literal["lru", "lfu"] = _flag(
         "lru", "which cached prefixes go first", "scheduler"
     )
-    disable_radix_cache: bool = _flag(False, "reuse no prefix", "scheduler")
+    disable_radix_cache: bool = _flag(False, "reuse no prefix", "worker", "scheduler")
     disable_overlap_schedule: bool = _flag(
         False, "wait for each step's result before planning the next", "scheduler"
     )

@@ -5,9 +5,9 @@ import torch
 
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.services.worker.caches import bytes_of
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.parts.scope import Scope
+from radixmesh.services.worker.pools import Budget, divide
 from radixmesh.settings import Settings
 
 _GPU_MEMORY_FRACTION = 0.88
@@ -47,43 +47,36 @@ def encoder_capacity(settings: Settings, context: int, device: torch.device) -> 
 
 
 def decoder_capacity(settings: Settings, scope: Scope, dtype: torch.dtype) -> Capacity:
-    config, context, device = scope.config, scope.context, scope.weights.device
-    on_gpu = device.type == "cuda"
-    page_size = settings.page_size or (64 if on_gpu else 16)
-    slots = _slots(settings, device)
-    token_bytes = bytes_of([cache for cache in scope.caches if not cache.state], dtype)
-    fraction = settings.mem_fraction_static
-    if on_gpu:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        ours = torch.cuda.memory_reserved()
-        # Other programs' memory is not ours to divide.
-        usable = min(free + ours, total)
-        budget = (fraction or _GPU_MEMORY_FRACTION) * usable - ours
-        if not fraction:
-            rows = _feed_tokens(settings, device) + slots
-            budget = min(budget, usable - ours - _step_bytes(config, rows, slots, dtype))
-    else:
-        memory = psutil.virtual_memory()
-        budget = memory.available / 2
-        if fraction:
-            budget = min(
-                fraction * memory.total - psutil.Process().memory_info().rss, memory.available
-            )
-        elif not settings.max_total_tokens:
-            budget = min(budget, _CPU_POOL_BYTES, slots * (context + page_size) * token_bytes)
-    room = max(int(budget // token_bytes), 0)
-    tokens = settings.max_total_tokens or room
-    if tokens > room or room < page_size:
-        raise StartupError(
-            f"there is memory for the KV of {room} tokens, not {max(tokens, page_size)}: "
-            "raise --mem-fraction-static, lower --max-total-tokens or take a smaller model"
-        )
-    if tokens < page_size:
-        raise StartupError(f"--max-total-tokens {tokens} is less than one page of {page_size}")
-    return Capacity(
-        page_size=page_size,
-        num_pages=tokens // page_size,
-        num_slots=slots,
-        max_feed_tokens=_feed_tokens(settings, device),
+    """Also gives the recurrent states the type that the settings ask for."""
+    on_gpu = scope.weights.device.type == "cuda"
+    capacity = Capacity(
+        page_size=settings.page_size or (64 if on_gpu else 16),
+        num_slots=_slots(settings, scope.weights.device),
+        max_feed_tokens=_feed_tokens(settings, scope.weights.device),
     )
+    budget = _budget(settings, scope, dtype)
+    # Unless told otherwise, a CPU's pools leave most of a large memory alone.
+    modest = not (on_gpu or settings.mem_fraction_static)
+    usual = min(budget, _CPU_POOL_BYTES) if modest else budget
+    divide(capacity, settings, scope.caches, dtype, scope.context, Budget(budget, usual, modest))
+    return capacity
+
+
+def _budget(settings: Settings, scope: Scope, dtype: torch.dtype) -> float:
+    """Bytes that all caches together may take."""
+    device, fraction = scope.weights.device, settings.mem_fraction_static
+    if device.type != "cuda":
+        memory = psutil.virtual_memory()
+        if not fraction:
+            return memory.available / 2
+        return min(fraction * memory.total - psutil.Process().memory_info().rss, memory.available)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    ours = torch.cuda.memory_reserved()
+    # Other programs' memory is not ours to divide.
+    usable = min(free + ours, total)
+    if fraction:
+        return fraction * usable - ours
+    slots = _slots(settings, device)
+    step = _step_bytes(scope.config, _feed_tokens(settings, device) + slots, slots, dtype)
+    return min(_GPU_MEMORY_FRACTION * usable, usable - step) - ours

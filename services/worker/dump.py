@@ -150,17 +150,24 @@ def _names(model: Any, layers: str | None) -> Iterator[tuple[int, str]]:
 
 def feed_file(engine: Engine, path: str) -> None:
     """Run each prompt of --debug-tensor-dump-input-file, in as many steps as it takes."""
-    size, most = engine.capacity.page_size, engine.capacity.max_feed_tokens
-    longest = min(engine.info.context_length, size * engine.capacity.num_pages)
+    capacity, size = engine.capacity, engine.capacity.page_size
+    longest = min(engine.info.context_length, size * capacity.num_pages)
+    # Window pages are used in a ring, so a span must end before it meets its own window.
+    ring = capacity.num_window_pages
     for ids in _read_prompts(path, engine.info.vocab_size, longest):
-        for start in range(0, len(ids), most):
-            part = ids[start : start + most]
-            plan = Plan(spans=pack([0, start, len(part), 0]), tokens=pack(part))
+        start, pages = 0, range(-(-len(ids) // size))
+        while start < len(ids):
+            end = min(start + capacity.max_feed_tokens, len(ids))
+            if ring:
+                end = min(end, (max(start + 1 - capacity.window, 0) // size + ring) * size)
+            plan = Plan(spans=pack([0, start, end - start, 0]), tokens=pack(ids[start:end]))
             if not start:
                 plan.admissions.add().sampling.top_p = 1
-                pages = range(-(-len(ids) // size))
-                plan.page_writes = pack([word for page in pages for word in (0, page, page)])
+                plan.page_writes = pack(word for at in pages for word in (0, at, at))
+                if ring:
+                    plan.window_writes = pack(word for at in pages for word in (0, at, at % ring))
             engine.launch(plan)
+            start = end
 
 
 def _read_prompts(path: str, vocabulary: int, longest: int) -> list[list[int]]:

@@ -11,6 +11,7 @@ import torch
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Result
 from radixmesh.services.worker.backends import Trunk
+from radixmesh.services.worker.caches import StatePool
 from radixmesh.services.worker.generation import Generator
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.guides.turn import Turn
@@ -62,8 +63,14 @@ class _Flight:
 
 class Engine:
     def __init__(
-        self, runner: Runner, info: ModelInfo, capacity: Capacity, guides: Guides | None = None
+        self,
+        runner: Runner,
+        info: ModelInfo,
+        capacity: Capacity,
+        guides: Guides | None = None,
+        states: StatePool | None = None,
     ) -> None:
+        self._states = states
         self.guides = guides
         self.unfinished: tuple[_Flight, Turn, Callable[[], list[Delivery]]] | None = None
         """A step whose head waits for `finish`. No other may be launched before."""
@@ -99,6 +106,8 @@ class Engine:
         began = _Mark(self._stream)
         for admission in step.admissions:
             self._runner.admit(admission)
+        if step.state_copies and self._states:
+            self._states.copy(step.state_copies)
         if guides and (turn := guides.turn(step, jumps)):
             assert isinstance(self._runner, Generator)
             draw = self._runner.run_guided(turn)

@@ -27,6 +27,7 @@ from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
+from radixmesh.services.worker.pools import summarize
 from radixmesh.services.worker.rope import longest_context
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
@@ -69,25 +70,24 @@ def _load_decoder(
         model = DECODERS[family].build(scope)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
     capacity = decoder_capacity(settings, scope, kv_dtype)
-    # The plain backend uses no cell that it has not written.
-    allocate(scope.caches, capacity, device, kv_dtype, zeros=uses_kernels)
+    states = allocate(scope.caches, capacity, device, kv_dtype, uses_kernels)
     pool = Pool(scope.caches, capacity, context, device, kv_dtype)
     info = _describe(settings, config, pooling, weights, context)
     held = sum(cache.tensor.nbytes for cache in scope.caches)
     log.info(
-        "%s in %s on %s, with KV for %d tokens (%.2f GiB)",
+        "%s in %s on %s, with %s (%.2f GiB)",
         *(info.architecture, info.dtype, info.device),
-        *(capacity.num_pages * capacity.page_size, held / 2**30),
+        *(summarize(capacity, scope.caches), held / 2**30),
     )
     backend = _backend(settings, uses_kernels, model, pool)
     if settings.debug_tensor_dump_output_folder:
         backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
     if head:
-        return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
+        return Engine(Pooler(backend, head, capacity.num_slots), info, capacity, states=states)
     generator = Generator(backend, capacity.num_slots, config.vocab_size, device)
     with phase("load vocabulary"):
         guides = Guides(Library(settings, info), info, capacity)
-    return Engine(generator, info, capacity, guides)
+    return Engine(generator, info, capacity, guides, states)
 
 
 def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:
@@ -115,6 +115,9 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
         "--max-total-tokens": settings.max_total_tokens,
         "--mem-fraction-static": settings.mem_fraction_static,
         "--page-size": settings.page_size,
+        "--swa-full-tokens-ratio": settings.swa_full_tokens_ratio,
+        "--max-mamba-cache-size": settings.max_mamba_cache_size,
+        "--mamba-ssm-dtype": settings.mamba_ssm_dtype != "auto",
     }.items():
         if given:
             raise StartupError(f"{flag}: an encoder runs in plain torch, and keeps no KV")
