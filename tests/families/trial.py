@@ -27,7 +27,9 @@ def full_trial(engine):
     again = [Job([*job.prompt, *job.tokens, 7, 8], 3) for job in first[:2]]
     assert driver.run(again).cached_tokens >= before.cached_tokens + 96
     crowd = shared_prefix_jobs(VOCABULARY, [(0, 22), (0, 25), (0, 18), (0, 21), (0, 20)], 30, 1)
-    assert driver.run(crowd).preemptions
+    # If every layer has a window, no crowd outgrows the pool.
+    midway = driver.scheduler.stats().steps + 20 if engine.capacity.window else None
+    assert driver.run(crowd, preempt_at=midway).preemptions
     return first + again + crowd
 
 

@@ -15,7 +15,7 @@ class Scheduled:
         self.engine, self.client, self._ids = engine, Client(), itertools.count(1)
         self.scheduler = Scheduler(Settings("", **settings), engine.info, engine.capacity)
 
-    def run(self, jobs):
+    def run(self, jobs, preempt_at=None):
         """Fill in the jobs' tokens and logprobs. Returns the scheduler's totals so far."""
         scheduler, by_id = self.scheduler, {next(self._ids): job for job in jobs}
         for id, job in by_id.items():
@@ -29,6 +29,8 @@ class Scheduled:
             for result in self.engine.collect():
                 scheduler.apply(result)
                 launched -= 1
+                if result.step == preempt_at:
+                    scheduler._batch.clear()
         scheduler.check_for_leaks()
         progress = self.client.take_progress()
         assert {end.reason for end in progress.ended} == {pb.END_REASON_LENGTH}, progress.ended
