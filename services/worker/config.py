@@ -1,6 +1,6 @@
 """The figures of a model, read from config.json without importing transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
@@ -14,6 +14,7 @@ from radixmesh.mesh.v1.common_pb2 import Sampling
 T = TypeVar("T")
 
 _ROPE_KEYS = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+_OUTER_KEYS = "architectures", "model_type", "eos_token_id", "tie_word_embeddings"
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (-1, 2**31 - 1),
@@ -43,6 +44,13 @@ class ModelConfig:
 
     def with_values(self, **values: Any) -> "ModelConfig":
         return replace(self, stored=self.stored | values)
+
+    def text_model(self) -> "ModelConfig":
+        """The language model's, if this is the config of a model that also takes images."""
+        if not isinstance(inner := self.raw.get("text_config", {}), dict):
+            raise _wrong("text_config", "an object", inner)
+        outer = {key: self.raw[key] for key in _OUTER_KEYS if key in self.raw}
+        return self.with_values(**inner | outer)
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.raw.get(key, default)
@@ -75,6 +83,13 @@ class ModelConfig:
         if unknown := [value for value in values if value not in kinds]:
             raise StartupError(f"config.json: {unknown[0]!r} in {key} is not supported")
         return list(values[: self.num_layers])  # type: ignore[arg-type]
+
+    def windows(self, sliding: Callable[[int], bool]) -> list[int]:
+        """Each layer's window, or 0. `sliding` says which have one if layer_types does not."""
+        kinds = "full_attention", "sliding_attention"
+        default = [kinds[sliding(index)] for index in range(self.num_layers)]
+        window = self.size("sliding_window", 0)
+        return [window * kinds.index(kind) for kind in self.by_layer("layer_types", kinds, default)]
 
     def require(self, **values: object) -> None:
         """Refuse a config that sets any of these keys to something else."""

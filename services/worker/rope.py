@@ -1,5 +1,6 @@
 """Rotary position tables, with the scalings that stretch a model's context."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
+
+log = logging.getLogger(__name__)
 
 Rope = dict[str, Any]
 
@@ -43,10 +46,29 @@ def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
     return scaled, rope.get("attention_factor", scale)
 
 
+def _longrope(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
+    original = rope["original_max_position_embeddings"]
+    factors = rope[key := longrope_factors(rope["context"], original)]
+    if len(factors) != len(frequencies):
+        raise StartupError(f"config.json: {key} must have {len(frequencies)} numbers")
+    scale = math.sqrt(1 + math.log(max(rope["factor"], 1), original))
+    return frequencies / torch.tensor(factors), rope.get("attention_factor", scale)
+
+
+def longrope_factors(context: int, original: int) -> str:
+    """Cached keys cannot be turned anew when a sequence grows, so one set serves all lengths."""
+    key, other = ("long_factor", "up to") if context > original else ("short_factor", "above")
+    log.info("LongRoPE uses %s; a --context-length %s %d takes the other", key, other, original)
+    return key
+
+
 _SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
     "default": lambda frequencies, rope: (frequencies, 1),
     "linear": lambda frequencies, rope: (frequencies / rope["factor"], 1),
+    # It changes nothing within max_position_embeddings, which no context exceeds.
+    "dynamic": lambda frequencies, rope: (frequencies, 1),
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }
 
@@ -65,8 +87,8 @@ def rope_table(
     """[position, a head's turned numbers] in float32: the cosines, then the sines."""
     if (kind := rope.get("rope_type", "default")) not in _SCALINGS:
         raise StartupError(f"RoPE type {kind!r} is not supported; these are: {list(_SCALINGS)}")
-    rope = {"original_max_position_embeddings": config.max_positions} | rope
-    if kind == "yarn":
+    rope = {"original_max_position_embeddings": config.max_positions} | rope | {"context": length}
+    if kind in ("yarn", "longrope"):
         rope.setdefault("factor", config.max_positions / rope["original_max_position_embeddings"])
     size = int(head_size * rope.get("partial_rotary_factor", 1))
     if not 0 < size <= head_size or size % 2:
@@ -76,5 +98,7 @@ def rope_table(
         frequencies, scale = _SCALINGS[kind](1 / rope["rope_theta"] ** exponents, rope)
     except KeyError as error:
         raise StartupError(f"RoPE type {kind!r} needs {error} in config.json") from error
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise StartupError(f"config.json: a value of RoPE type {kind!r} is unusable") from error
     angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale

@@ -79,8 +79,10 @@ class StoredWeights(Weights):
         )
 
     def _stored_name(self, name: str) -> str:
-        """A model that was saved without a head has no prefix to its names."""
-        return name if name in self._files else re.sub(r"^(model|bert|roberta)\.", "", name)
+        """A model with no head has no prefix, and one beside a vision tower has a longer one."""
+        bare = re.sub(r"^(model|bert|roberta)\.", "", name)
+        nested = f"language_model.{name}", f"model.language_model.{bare}", f"language_model.{bare}"
+        return next((one for one in (name, bare, *nested) if one in self._files), name)
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._files

@@ -40,6 +40,7 @@ def error_of(model, folder, **settings):
         ("llama", {}),
         ("llama", {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}),
         ("llama", rope("linear", factor=4.0)),
+        ("llama", rope("dynamic", factor=2.0)),
         ("llama", rope("llama3", **LLAMA3, **ORIGINAL)),
         ("llama", rope("yarn", factor=32.0, **ORIGINAL)),
         ("llama", rope("yarn", factor=32.0, truncate=False, beta_fast=4.0, **ORIGINAL)),
@@ -135,7 +136,7 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
     ("changes", "cause"),
     [
         ({"architectures": ["OtherModel"]}, "OtherModel is not supported"),
-        (rope("dynamic"), "'dynamic' is not supported"),
+        (rope("spiral"), "'spiral' is not supported"),
         (rope("llama3"), "needs 'low_freq_factor'"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2."),
         ({"num_hidden_layers": 1}, "such as model.layers.1."),
