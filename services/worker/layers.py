@@ -14,6 +14,7 @@ from radixmesh.services.worker.group import Group
 
 if TYPE_CHECKING:
     from radixmesh.services.worker.parts.experts import Experts, Router
+    from radixmesh.services.worker.parts.latent import Latent
 
 Layer = TypeVar("Layer")
 
@@ -79,6 +80,10 @@ class Sight(NamedTuple):
     """If not 0, a token sees this many at most, itself included."""
     chunked: bool = False
     """The window does not slide: it starts at multiples of its length."""
+    latent: int = 0
+    """If not 0, no values are kept: they are the first this many numbers of the keys."""
+    chosen: int = 0
+    """If not 0, a token sees this many at most, which an indexer chooses."""
 
     def first_keys(self, positions: Ints) -> Ints:
         if not self.window:
@@ -162,6 +167,9 @@ class Ops(Protocol):
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         """Rotate queries and keys, store keys and values, and attend causally."""
+
+    def attend_latent(self, queries: Tensor, keys: Tensor, layer: "Latent") -> Tensor:
+        """The same, with keys and values compressed."""
 
     def route(self, stream: Residual, norm: Norm, router: "Router") -> Routes:
         """norm(stream), and the experts that each of its rows chooses."""

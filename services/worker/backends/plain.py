@@ -25,6 +25,7 @@ from radixmesh.services.worker.backends.plain_attention import (
     on_device,
     rotation_of,
 )
+from radixmesh.services.worker.backends.plain_latent import PagedLatents
 from radixmesh.services.worker.backends.plain_layers import apply, normalize, prepare
 from radixmesh.services.worker.layers import (
     Attention,
@@ -36,6 +37,7 @@ from radixmesh.services.worker.layers import (
     Residual,
 )
 from radixmesh.services.worker.parts.experts import Experts, Router
+from radixmesh.services.worker.parts.latent import Latent
 from radixmesh.services.worker.slots import Step
 
 T = TypeVar("T")
@@ -120,6 +122,9 @@ class PlainOps:
         sight, rope, gains = attention.sight, attention.rope, attention.query_gains
         rotation = self.once(rotation_of, sight, rope, gains, attention.scale)
         return self.once(PagedAttention, sight).attend(qkv, attention, rotation)
+
+    def attend_latent(self, queries: Tensor, keys: Tensor, layer: Latent) -> Tensor:
+        return self.once(PagedLatents).attend(queries, keys, layer)
 
     def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
         return plain_experts.route(normalize(stream.value, norm), router)

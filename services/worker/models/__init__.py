@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import bert, llama, mixtral, qwen3_moe
+from radixmesh.services.worker.models import bert, deepseek, llama, mixtral, qwen3_moe
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.weights import Weights
 
@@ -23,6 +23,9 @@ DECODERS: dict[str, Family] = {
     "Qwen3": Family(llama.qwen3),
     "Mixtral": Family(mixtral.mixtral, mixtral.adapt),
     "Qwen3Moe": Family(qwen3_moe.qwen3_moe),
+    "DeepseekV2": Family(deepseek.v2),
+    "DeepseekV3": Family(deepseek.v3),
+    "DeepseekV32": Family(deepseek.v32),
 }
 ENCODERS: dict[str, Callable[[ModelConfig, Weights, int], bert.Encoder]] = {
     "Bert": bert.bert,

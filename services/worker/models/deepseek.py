@@ -1,0 +1,102 @@
+"""DeepSeek V2, V3 and V3.2. Where transformers departs from their makers' code, this does not."""
+
+import math
+from collections.abc import Callable
+
+from radixmesh.kernels.mixtures import Activation, Choice
+from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.models import llama
+from radixmesh.services.worker.parts.decoder import Branch, Decoder
+from radixmesh.services.worker.parts.experts import Mixture, read_experts
+from radixmesh.services.worker.parts.latent import LatentAttention
+from radixmesh.services.worker.parts.mlp import Feed
+from radixmesh.services.worker.parts.scope import Scope
+
+
+def _attention(layer: Scope, sparse: bool) -> LatentAttention:
+    """YaRN's gain is in two parts: one for the turned numbers, and one for all."""
+    config, rope, gain = layer.config, layer.config.rope, 1.0
+    if rope.get("rope_type") == "yarn":
+        yarn = ModelConfig(rope, {})
+        stretch = 0.1 * math.log(max(yarn.number("factor"), 1))
+        gain = 1 + stretch * yarn.number("mscale_all_dim", 0)
+        rope.setdefault("attention_factor", (1 + stretch * yarn.number("mscale", 1)) / gain)
+    return LatentAttention(
+        layer / "self_attn",
+        layer.norm("input_layernorm"),
+        layer.rope(config.size("qk_rope_head_dim"), rope),
+        interleaved=config.flag("rope_interleave", True),
+        gain=gain**2,
+        sparse=sparse,
+    )
+
+
+def _choice(config: ModelConfig) -> Choice:
+    count = config.size("num_experts_per_tok")
+    return Choice(
+        count,
+        renormalize=config.flag("norm_topk_prob") and count > 1,
+        scale=config.number("routed_scaling_factor", 1),
+        groups=config.size("n_group", 1),
+        best_groups=config.size("topk_group", 1),
+    )
+
+
+def _v2_choice(config: ModelConfig) -> Choice:
+    config.require(scoring_func="softmax")
+    choice = _choice(config)
+    if config.text("topk_method", "greedy") == "greedy":
+        choice = choice._replace(groups=1, best_groups=1)
+    else:
+        config.require(topk_method="group_limited_greedy")
+    return choice._replace(scale=1) if choice.renormalize else choice
+
+
+def _v3_choice(config: ModelConfig) -> Choice:
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc")
+    return _choice(config)._replace(sigmoid=True, by_two=True)
+
+
+def _mixture(layer: Scope, choice: Choice) -> Mixture:
+    config, inner = layer.config, layer / "mlp"
+    count, width = config.size("n_routed_experts"), config.size("moe_intermediate_size")
+    shared = config.size("n_shared_experts", 0) * width
+    return Mixture(
+        layer,
+        layer.norm("post_attention_layernorm"),
+        inner.matrix("gate", count, config.hidden_size),
+        choice,
+        read_experts(inner / "experts", count, width),
+        Activation(layer.gate()),
+        preferences=inner.view("gate.e_score_correction_bias", count) if choice.sigmoid else None,
+        shared=Feed.of(inner / "shared_experts", shared) if shared else None,
+    )
+
+
+def _decoder(scope: Scope, choice: Callable[[ModelConfig], Choice], sparse: bool) -> Decoder:
+    config, layers = scope.config, scope.config.num_layers
+    config.require(mlp_bias=False)
+    first, every = config.size("first_k_dense_replace", 0), config.size("moe_layer_freq", 1)
+    kinds = ["dense" if index < first or index % every else "sparse" for index in range(layers)]
+    kinds = config.by_layer("mlp_layer_types", ["dense", "sparse"], kinds)
+
+    def branches(layer: Scope, index: int) -> list[Branch]:
+        feed = llama.mlp(layer) if kinds[index] == "dense" else _mixture(layer, choice(config))
+        return [_attention(layer, sparse), feed]
+
+    # The layers that predict further tokens are numbered after the model's own.
+    further = config.size("num_nextn_predict_layers", config.size("num_mtp_layers", 0), least=0)
+    spare = [f"model.layers.{layers + index}.*" for index in range(further)]
+    return Decoder(scope, branches, scope.norm("model.norm"), spare=spare)
+
+
+def v2(scope: Scope) -> Decoder:
+    return _decoder(scope, _v2_choice, sparse=False)
+
+
+def v3(scope: Scope) -> Decoder:
+    return _decoder(scope, _v3_choice, sparse=False)
+
+
+def v32(scope: Scope) -> Decoder:
+    return _decoder(scope, _v3_choice, sparse=True)
