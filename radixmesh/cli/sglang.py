@@ -26,6 +26,12 @@ FOREIGN = [
     Foreign("--quantization", "serve a 16-bit checkpoint"),
     Foreign("--max-prefill-tokens", "use --chunked-prefill-size"),
     Foreign("--enable-hierarchical-cache", "size the device's cache with --max-total-tokens"),
+    Foreign("--disable-hybrid-swa-memory", "use --swa-full-tokens-ratio 1"),
+    Foreign("--mamba-full-memory-ratio", "use --max-mamba-cache-size"),
+    Foreign(
+        "--mamba-scheduler-strategy --mamba-radix-cache-strategy --mamba-track-interval",
+        "leave it out: snapshots are made at the ends of pages",
+    ),
     Foreign(
         "--enable-deterministic-inference",
         "send a seed, and use --max-running-requests 1 --disable-radix-cache",

@@ -93,7 +93,7 @@ class Trail:
 
 
 class Kind:
-    """One kind of cache. As it is here, it limits nothing."""
+    """One kind of cache. Most methods are its part of `PagePool`'s, which says what they mean."""
 
     shelf: Shelf
 
@@ -102,6 +102,7 @@ class Kind:
         raise NotImplementedError
 
     def admits(self, sequence: Sequence, path: array[int], hopeful: bool) -> bool:
+        """`path` is the hit that it would start from."""
         return True
 
     def spare(self, hopeful: bool) -> float:
