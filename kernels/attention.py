@@ -3,7 +3,7 @@
 An item is some rows of queries and a range of one slot's keys; a program does it for one KV head.
 
 - A wide item has a tile of rows: a piece of a prompt, or single rows that share a prefix.
-- A narrow item has one row. A long context is split into several.
+- A narrow item has one row, or a few of a short span. A long context is split into several.
 
 A row whose keys lie in several items gets a part from each. Its first narrow item takes in the wide
 items' parts, and the one that ends last merges those of the narrow items.
@@ -33,7 +33,8 @@ ITEM_WORDS = 8
 """Wide: row, slot, first key, end of keys, rows, the part's number in each row or -1 for no parts.
 
 Narrow: row, slot, first key, end of keys, its part, the row's first part, its first narrow part,
-and how many of those it has. Padding has zeros.
+and how many of those it has, plus 2^16 for each further row. An item of several rows has a part for
+each, one after another. Padding has zeros.
 """
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
 
@@ -57,6 +58,9 @@ class Work:
     """[parts, KV heads] of zeros, in which a row's narrow items count themselves."""
     cells: Tensor
     """Where each row's key goes: its page times the page size, plus its place. Padding has -1."""
+    has_wide: bool = True
+    narrow_rows: int = 1
+    """The most rows that a narrow item has."""
 
 
 class Rule(NamedTuple):
@@ -115,18 +119,17 @@ def _attend(
     source,
     first,
     end,
-    limits,
-    lows,
-    scale,
-    squeeze,
+    seen,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ):
     """Attend to keys `first` to `end`, of which each row sees those from its low to its limit."""
     keys, pages = source
+    limits, lows, scale, squeeze = seen
     APART: tl.constexpr = KV_HEADS * PAGE  # Cells from a key to its value.
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
     for start in range(first, end, BLOCK_N):
@@ -142,7 +145,7 @@ def _attend(
             scores = squash(scores, squeeze)
         if MASKED:
             scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
-            if lows is not None:
+            if WINDOW:
                 scores = tl.where(start + n[None, :] >= lows, scores, float("-inf"))
         state = _fold(state, scores, scale, tl.load(keys + APART * SIZE + at, inside, other=0))
     return state
@@ -160,12 +163,13 @@ def _merge(
     source,
     first,
     end,
+    queries,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Attend to parts `first` to `end`: each is a value, and its weight is its head's score."""
+    """Attend to parts `first` to `end`: each is a value, and its weight is its query's score."""
     parts, weights = source
     g, d = tl.arange(0, state[0].shape[0])[:, None], tl.arange(0, state[0].shape[1])[None, :]
     for start in tl.range(first * GROUP, end * GROUP, BLOCK_N, num_stages=1):
@@ -174,7 +178,8 @@ def _merge(
         logs = tl.load(weights + at, inside, other=float("-inf"), cache_modifier=".cg")
         cells = parts + at[:, None] * SIZE + d
         values = tl.load(cells, inside[:, None] & (d < SIZE), other=0, cache_modifier=".cg")
-        scores = tl.where(n[None, :] % GROUP == g % GROUP, logs[None, :], float("-inf"))
+        own = (n[None, :] - first * GROUP) % queries == g % queries
+        scores = tl.where(own, logs[None, :], float("-inf"))
         state = _fold(state, scores, 1.0, values)
     return state
 
@@ -203,12 +208,16 @@ def _narrow(
     BLOCK_N: tl.constexpr,
     BLOCK_G: tl.constexpr,
     AFTER_WIDE: tl.constexpr,
+    SEVERAL: tl.constexpr,
 ):
     HEADS: tl.constexpr = KV_HEADS * GROUP
     item, head = items + tl.program_id(1) * _ITEM_WORDS, tl.program_id(0)
     row, slot, first, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     part, first_part = tl.load(item + 4), tl.load(item + 5)
     first_narrow, num_narrow = tl.load(item + 6), tl.load(item + 7)
+    count = 1
+    if SEVERAL:
+        num_narrow, count = num_narrow & 0xFFFF, 1 + (num_narrow >> 16)
     source = cache + head * PAGE * SIZE, page_table + slot * table_stride
     if end > 0:
         # The first keys and values travel while the kernel before this one ends.
@@ -226,34 +235,29 @@ def _narrow(
     if end == 0:
         return
     g, d = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
-    within, inside = g[:, None] * SIZE + d, (g[:, None] < GROUP) & (d < SIZE)
-    queries = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head * GROUP) * SIZE
-    q = tl.load(queries + within, inside, other=0, cache_modifier=".cg")
-    low = first_key(tl.load(positions + row), WINDOW) if WINDOW else None
+    real, below, heads = g < count * GROUP, 0, head * GROUP + g
+    limits, own = end, tl.load(positions + row) if WINDOW or SEVERAL else 0
+    if SEVERAL:
+        below, heads = g // GROUP, head * GROUP + g % GROUP
+        own += below[:, None]
+        limits = tl.minimum(own + 1, end)
+    inside = real[:, None] & (d < SIZE)
+    qkv += row.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE
+    queries = qkv + (below * (HEADS + 2 * KV_HEADS) + heads)[:, None] * SIZE + d
+    q = tl.load(queries, inside, other=0, cache_modifier=".cg")
+    seen = limits, first_key(own, WINDOW), scale, squeeze
     state = _attend(
-        _no_keys_yet(q),
-        q,
-        source,
-        first,
-        end,
-        end,
-        low,
-        scale,
-        squeeze,
-        KV_HEADS,
-        PAGE,
-        SIZE,
-        BLOCK_N,
-        True,
+        _no_keys_yet(q), q, source, first, end, seen, KV_HEADS, PAGE, SIZE, BLOCK_N, WINDOW, True
     )
-    parts, weights = parts + head * GROUP * SIZE, weights + head * GROUP
-    if (part == first_narrow) & (first_part < part):
+    at = below * HEADS + heads
+    within, of_head = at[:, None] * SIZE + d, (parts + head * GROUP * SIZE, weights + head * GROUP)
+    if not SEVERAL and (part == first_narrow) & (first_part < part):
         await_inputs()
-        state = _merge(state, (parts, weights), first_part, part, HEADS, GROUP, SIZE, BLOCK_G)
+        state = _merge(state, of_head, first_part, part, GROUP, HEADS, GROUP, SIZE, BLOCK_G)
     if num_narrow > 1:
         mixed, peak, total = state
         tl.store(parts + part * HEADS * SIZE + within, mixed / total[:, None], inside)
-        tl.store(weights + part * HEADS + g, peak + tl.log2(total), g < GROUP)
+        tl.store(weights + part * HEADS + at, peak + tl.log2(total), real)
         tl.debug_barrier()
         arrivals += first_part * KV_HEADS + head
         if tl.atomic_add(arrivals, 1, sem="acq_rel") < num_narrow - 1:
@@ -261,19 +265,19 @@ def _narrow(
         tl.store(arrivals, 0)
         state = _merge(
             _no_keys_yet(q),
-            (parts, weights),
+            of_head,
             first_narrow,
-            first_narrow + num_narrow,
+            first_narrow + num_narrow * count,
+            count * GROUP,
             HEADS,
             GROUP,
             SIZE,
             max(BLOCK_N, BLOCK_G),
         )
-    out += (row.to(tl.int64) * HEADS + head * GROUP) * SIZE
     mixed, peak, total = state
     if sinks is not None:
-        total += sink_share(tl.load(sinks + head * GROUP + g, g < GROUP, other=0), peak)
-    tl.store(out + within, mixed / total[:, None], inside)
+        total += sink_share(tl.load(sinks + heads, real, other=0), peak)
+    tl.store(out + row.to(tl.int64) * HEADS * SIZE + within, mixed / total[:, None], inside)
 
 
 @triton.jit
@@ -327,7 +331,7 @@ def _wide(
         heads, real = head * GROUP + m % GROUP, m < count * GROUP
         q = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * SIZE + d, d < SIZE, other=0)
         own = tl.load(positions + rows)
-        limits, lows = tl.minimum(own + 1, end), first_key(own, WINDOW) if WINDOW else None
+        seen = tl.minimum(own + 1, end), first_key(own, WINDOW), scale, squeeze
         source = cache + head * PAGE * SIZE, page_table + slot * table_stride
         state = _no_keys_yet(q)
         # All rows see the keys of the middle range.
@@ -337,21 +341,9 @@ def _wide(
             middle = tl.minimum(middle, rest)
         bounds = first, middle, rest, end
         for third in tl.static_range(0 if WINDOW else 1, 3):
+            low, high = bounds[third], bounds[third + 1]
             state = _attend(
-                state,
-                q,
-                source,
-                bounds[third],
-                bounds[third + 1],
-                limits,
-                lows,
-                scale,
-                squeeze,
-                KV_HEADS,
-                PAGE,
-                SIZE,
-                BLOCK_N,
-                third != 1,
+                state, q, source, low, high, seen, KV_HEADS, PAGE, SIZE, BLOCK_N, WINDOW, third != 1
             )
         mixed, peak, total = state
         if sinks is not None:
@@ -402,16 +394,15 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule)
     )
 
 
-def attend_narrow(
-    out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule, after_wide: bool
-) -> None:
+def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
     """Launched right after any wide items, it runs beside them and then merges their parts."""
     _, _, kv_heads, _, size = cache.shape
-    block_g = max(triton.next_power_of_2(out.shape[1] // size // kv_heads), 16)
+    queries = out.shape[1] // size // kv_heads * work.narrow_rows
+    block_g = max(triton.next_power_of_2(queries), 16)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
         *(work.positions, *rule.arguments(), *shape_of(out, cache, work), _block_d(size)),
-        *(64 if _small(size, cache.itemsize) else 32, block_g, after_wide),
+        *(64 if _small(size, cache.itemsize) else 32, block_g, work.has_wide, work.narrow_rows > 1),
         num_warps=4,
         num_stages=2,
         **OVERLAP,

@@ -10,6 +10,7 @@ from tests.support.steps import step_of
 
 # (tokens of the common prefix, start, count): prompts, long single rows, and nested groups.
 PROMPTS = [(0, 0, 70), (0, 100, 45), (0, 0, 1), (0, 330, 1), (0, 7, 2)]
+SHORT = [(0, 0, 3), (0, 317, 9), (0, 60, 1), (0, 20, 12)]
 SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i in range(4)]
 
 
@@ -26,6 +27,8 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
         (64, 1, 16, [*PROMPTS, (0, 500, 140)], False, {"window": 300, "sinks": True}),
         (16, 2, 4, [*PROMPTS, (0, 500, 140)], True, {"window": 5}),
         (128, 5, 64, [*PROMPTS, (0, 500, 140)], False, {"window": 192, "chunked": True}),
+        (128, 4, 64, SHORT, False, {}),
+        (16, 3, 4, SHORT, True, {"window": 160, "chunked": True, "sinks": True}),
     ],
 )
 @pytest.mark.parametrize("wide", [attention, attention_hopper], ids=["triton", "gluon"])
@@ -45,11 +48,18 @@ def test_attention(
         rule = rule._replace(sinks=4 + torch.randn(heads, device=device))
     sight = Sight(heads, 2, size, rule.window, rule.chunked)
     divider = Divider(
-        page_size, attention.tile_rows(size, dtype.itemsize) // group, 3, 12, 1, sight
+        page_size,
+        attention.tile_rows(size, dtype.itemsize) // group,
+        3,
+        12,
+        1,
+        sight,
+        32 // group,
+        64,
     )
     items = divider.divide(step)
     positions = [np.arange(step.counts[span]) + step.starts[span] for span in items.order]
-    parts = divider.most_parts(len(spans))
+    parts = divider.most_parts(len(step.tokens))
 
     def ints(values):
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.int32, device=device)
@@ -61,10 +71,14 @@ def test_attention(
         weights=torch.full((parts, heads), torch.nan, device=device),
         arrivals=ints(np.zeros((parts, 2))),
         cells=None,
+        has_wide=not items.short,
+        narrow_rows=divider.narrow_rows if items.short else 1,
     )
     out = torch.full_like(qkv[:, :heads], torch.nan).contiguous()
-    wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work, rule)
-    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work, rule, after_wide=True)
+    assert items.short == (spans is SHORT)
+    if work.has_wide:
+        wide.attend_wide(out.flatten(1), qkv.flatten(1), cache, work, rule)
+    attention.attend_narrow(out.flatten(1), qkv.flatten(1), cache, work, rule)
 
     expected = []
     queries = qkv[:, :heads].float().split(step.counts[items.order].tolist())

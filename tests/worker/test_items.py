@@ -70,3 +70,25 @@ def test_nested_prefixes_are_read_once():
 def test_a_small_saving_is_passed_over():
     items = Divider(64, 32, 16, 64, 1000, SEES_ALL).divide(step_of([(128, 900, 1)] * 5, 64))
     assert len(items.wide) == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_short_spans_see_their_windows_once_within_the_bounds(seed):
+    rng = np.random.default_rng(seed)
+    spans = [(0, rng.integers(3000), rng.integers(2, 33)) for _ in range(rng.integers(1, 40))]
+    step = step_of([*spans, (0, 70, 1)], 16)
+    sight = Sight(4, 2, 16, int(rng.choice([0, 100, 1000])), bool(rng.integers(2)))
+    at_once, rows = rng.integers(1, 70, 2).tolist()
+    divider = Divider(16, 32, 16, at_once, 10**9, sight, rows, 2000)
+    items = divider.divide(step)
+    ends = np.concatenate([step.starts[i] + 1 + np.arange(step.counts[i]) for i in items.order])
+
+    seen, parts = np.zeros((len(ends), ends.max()), int), []
+    for row, _, first, end, part, _, _, last in items.narrow:
+        seen[row : row + 1 + (last >> 16), first:end] += 1
+        parts += range(part, part + 1 + (last >> 16))
+    for own, first, end in zip(seen, sight.first_keys(ends - 1), ends, strict=True):
+        assert (own[first:end] == 1).all()
+    assert sorted(parts) == list(range(len(parts)))
+    assert len(parts) <= divider.most_parts(len(ends))
+    assert len(items.narrow) <= divider.most_narrow(len(ends))

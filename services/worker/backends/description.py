@@ -18,6 +18,7 @@ class Size(NamedTuple):
     rows: int
     spans: int
     wide: bool
+    short: bool = False
 
 
 class Layout(NamedTuple):

@@ -84,10 +84,10 @@ class FusedBackend:
                 lane.advance(step)
         else:
             items = self._lead.divider.divide(step)
-            padded = self._size(len(step.tokens), len(items.wide) > 0)
+            padded = self._size(len(step.tokens), len(items.wide) > 0, items.short)
             self._lead.describe(step, items, padded)
             for lane in self._others:
-                lane.describe(step, lane.divider.divide(step, items.order), padded)
+                lane.describe(step, lane.divider.divide(step, items), padded)
             self._last = padded, items.order.argsort().astype(np.int32)
         size, rows = self._last
         if wrap:
@@ -117,9 +117,9 @@ class FusedBackend:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
 
-    def _size(self, rows: int, wide: bool) -> Size:
+    def _size(self, rows: int, wide: bool, short: bool = False) -> Size:
         rows = _round_up(rows, self._row_buckets)
-        return Size(rows, min(rows, self._span_buckets[-1]), wide)
+        return Size(rows, min(rows, self._span_buckets[-1]), wide, short)
 
     def _upload_masks(self, masks: Masks, rows: int) -> None:
         codes = np.full(rows, UNMASKED, np.int32)
@@ -134,7 +134,7 @@ class FusedBackend:
             tokens=words[at.tokens :][: size.rows],
             positions=words[at.positions :][: size.rows],
             spans=words[at.spans :][: size.spans * 3].view(-1, 3),
-            span_ends=words[at.span_ends :][: size.spans] if size.wide else None,
+            span_ends=words[at.span_ends :][: size.spans] if size.wide or size.short else None,
             work={sight: lane.work(size) for sight, lane in self._lanes.items()},
             hidden=self._hidden,
         )
@@ -154,6 +154,7 @@ class FusedBackend:
         """Run every size on padding alone, so that no request waits for a kernel to compile."""
         sizes = [self._size(rows, True) for rows in self._row_buckets]
         sizes += [self._size(rows, False) for rows in self._span_buckets]
+        sizes += [self._size(rows, False, True) for rows in self._span_buckets[1:]]
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def prepare(key: Size | _Head, rows: int, launch: Callable[[], None]) -> None:
@@ -177,8 +178,10 @@ class FusedBackend:
                 for lane in self._lanes.values():
                     lane.clear(size)
                 prepare(size, size.rows, partial(self._trunk, size))
-                for head in () if size.wide else [(size.spans, False), (size.spans, True)]:
-                    prepare(head, size.rows, partial(self._head, *head))
+                for masked in () if size.wide or size.short else (False, True):
+                    prepare(
+                        (size.spans, masked), size.rows, partial(self._head, size.spans, masked)
+                    )
             self._head(1, False, lambda logits: Scores(logits.float()))
             mask(self._logits[:1].float(), self._mask_codes, self._mask_bits)
         torch.cuda.synchronize()

@@ -24,7 +24,7 @@ class FusedOps:
     spans: Tensor
     """[spans, (first row, rows, slot)]. Those of one row come first. Padding has no rows."""
     span_ends: Tensor | None
-    """The last row of each span, or None if there are no wide items and so all rows are."""
+    """The last row of each span, or None if each has only one."""
     work: dict[Sight, paged.Work]
     hidden: Tensor
     """Where the head finds the final hidden states."""
@@ -81,10 +81,10 @@ class FusedOps:
         rotate_and_store(qkv, cache, rope, work.positions, work.cells, norms, gains)
         mixed = qkv.new_empty(len(qkv), sight.heads * sight.size)
         rule = paged.Rule(attention.scale, *sight[3:5], attention.cap, attention.sinks)
-        if wide := self.span_ends is not None:
+        if work.has_wide:
             kernels = attention_hopper if attention_hopper.suits(cache) else paged
             kernels.attend_wide(mixed, qkv, cache, work, rule)
-        paged.attend_narrow(mixed, qkv, cache, work, rule, after_wide=wide)
+        paged.attend_narrow(mixed, qkv, cache, work, rule)
         return mixed
 
     def last_rows(self, x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ _NARROW_BLOCK = 64
 _MAX_SPLITS = 32
 """One program merges a row's parts, so more of them would take longer than they save."""
 
+_SHORT_SPAN = 32
 _NO_ITEMS = np.zeros((0, ITEM_WORDS), np.int32)
 _Keys = TypeVar("_Keys", int, Ints)
 
@@ -28,6 +29,8 @@ class Items:
     """For each of those single rows."""
     narrow: Ints
     wide: Ints
+    short: bool = False
+    """Some spans have several rows, yet all items are narrow."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Divider:
     least_saving: int
     """Shared prefixes are read once only if that saves reading this many keys."""
     sight: Sight
+    narrow_rows: int = 1
+    """The most rows of a narrow item, in a short step."""
+    short_rows: int = 0
+    """The most rows of a short step."""
 
     def most_narrow(self, rows: int) -> int:
         return min(rows + self.narrow_at_once, rows * _MAX_SPLITS)
@@ -49,14 +56,17 @@ class Divider:
         return (1 + MAX_NESTING) * (rows // self.tile + spans) + self.wide_at_once
 
     def most_parts(self, spans: int) -> int:
-        return self.most_narrow(spans) + MAX_NESTING * spans + self.wide_at_once * self.tile
+        beside_wide = MAX_NESTING * spans + self.wide_at_once * self.tile
+        return max(
+            self.most_narrow(spans) + beside_wide, self.most_narrow(spans) * self.narrow_rows
+        )
 
-    def divide(self, step: Step, order: NDArray[np.intp] | None = None) -> Items:
-        """Only the division that chooses the rows' `order` looks for shared prefixes."""
+    def divide(self, step: Step, like: Items | None = None) -> Items:
+        """A step's first division orders the rows, and only it looks for shared prefixes."""
         (single,), (longer,) = (step.counts == 1).nonzero(), (step.counts > 1).nonzero()
         groups: list[Group] = []
-        if order is not None:
-            single = order[: len(single)]
+        if like:
+            single = like.order[: len(single)]
         elif not self.sight.window and step.starts[single].sum() > self.least_saving:
             order, groups = find_groups(
                 step.page_table, step.slots[single], step.starts[single], self.page_size, KEY_BLOCK
@@ -65,7 +75,9 @@ class Divider:
             saving = sum((g.end - g.first - 1) * (g.end_key - g.first_key) for g in groups)
             if saving < self.least_saving:
                 groups = []
-        slots = step.slots[single]
+        slots, order = step.slots[single], np.concatenate([single, longer])
+        if like.short if like else len(longer) and not groups and self._suits_narrow(step, longer):
+            return Items(order, slots[:0], self._short(step, order), _NO_ITEMS, short=True)
         wide, covered, shared_parts = self._shared(groups, slots)
         if self.sight.window:
             covered = self._first_keys(step.starts[single], _NARROW_BLOCK)
@@ -74,7 +86,24 @@ class Divider:
         if len(wide):
             wide = wide[(wide[:, 2] - wide[:, 3]).argsort(kind="stable")]
         narrow, first_parts = self._narrow(slots, covered, step.starts[single] + 1, shared_parts)
-        return Items(np.concatenate([single, longer]), first_parts, narrow, wide)
+        return Items(order, first_parts, narrow, wide)
+
+    def _suits_narrow(self, step: Step, longer: NDArray[np.intp]) -> bool:
+        """Narrow items read a span's keys several times, but wide ones do not split them."""
+        counts, starts = step.counts[longer], step.starts[longer]
+        if len(step.tokens) > self.short_rows or counts.max() > _SHORT_SPAN:
+            return False
+        again = ((counts - 1) // self.narrow_rows * starts).sum()
+        return bool(again <= self.least_saving + int(starts.max()) * self.wide_at_once // 2)
+
+    def _short(self, step: Step, order: NDArray[np.intp]) -> Ints:
+        rows, slots, counts, ends = _tiles(step, order, self.narrow_rows, 0)
+        firsts = self._first_keys(ends - counts, _NARROW_BLOCK)
+        lengths = self._lengths(ends - firsts)
+        splits = (ends - firsts - 1) // lengths + 1
+        parts = (splits * counts).cumsum(dtype=np.int32) - splits * counts
+        columns = rows, slots, firsts, ends, parts, parts, parts, splits + (counts - 1 << 16)
+        return _split(np.array(columns), splits, lengths, counts)
 
     def _first_keys(self, positions: Ints, block: int) -> Ints:
         return self.sight.first_keys(positions) // block * block
@@ -97,15 +126,9 @@ class Divider:
         return np.array(items, np.int32), covered, parts
 
     def _prompts(self, step: Step, spans: NDArray[np.intp], first_row: int) -> Ints:
-        counts = step.counts[spans]
-        tiles = -(-counts // self.tile)
-        offsets = ragged_range(np.zeros_like(tiles), tiles) * self.tile
-        items = np.zeros((len(offsets), ITEM_WORDS), np.int32)
-        items[:, 0] = (first_row + counts.cumsum() - counts).repeat(tiles) + offsets
-        items[:, 1] = step.slots[spans].repeat(tiles)
-        items[:, 4] = np.minimum(counts.repeat(tiles) - offsets, self.tile)
-        items[:, 3] = step.starts[spans].repeat(tiles) + offsets + items[:, 4]
-        items[:, 2] = self._first_keys(items[:, 3] - items[:, 4], KEY_BLOCK)
+        rows, slots, counts, ends = _tiles(step, spans, self.tile, first_row)
+        items = np.zeros((len(rows), ITEM_WORDS), np.int32)
+        items[:, :5].T[:] = rows, slots, self._first_keys(ends - counts, KEY_BLOCK), ends, counts
         items[:, 5] = -1
         return items
 
@@ -120,15 +143,7 @@ class Divider:
         rows = np.arange(len(slots), dtype=np.int32)
         own = first_parts + shared
         columns = rows, slots, covered, ends, own, first_parts, own, splits
-        items = np.array(columns).repeat(splits, axis=1)
-        if items.shape[1] > len(slots):
-            index = ragged_range(np.zeros(len(slots), np.int32), splits)
-            lengths = lengths.repeat(splits)
-            items[2] += index * lengths
-            items[3] = np.minimum(items[2] + lengths, items[3])
-            items[4] += index
-        # The longest go first, so that the last programs end together.
-        return items.T[(items[2] - items[3]).argsort()], first_parts
+        return _split(np.array(columns), splits, lengths), first_parts
 
     def _lengths(self, keys: Ints) -> Ints:
         """The most keys in an item, for each row."""
@@ -142,6 +157,34 @@ class Divider:
             last = keys.argpartition(spill)[:spill]
             lengths[last] = _whole_blocks(keys[last] // pieces).clip(2 * _NARROW_BLOCK, length)
         return lengths
+
+
+def _tiles(step: Step, spans: NDArray[np.intp], tile: int, first_row: int) -> list[Ints]:
+    """Spans cut into tiles of rows: each one's first row, slot, count of rows and end of keys."""
+    counts = step.counts[spans]
+    tiles = -(-counts // tile)
+    offsets = ragged_range(np.zeros_like(tiles), tiles) * tile
+    rows = (first_row + counts.cumsum(dtype=np.int32) - counts).repeat(tiles) + offsets
+    own = np.minimum(counts.repeat(tiles) - offsets, tile)
+    return [
+        rows,
+        step.slots[spans].repeat(tiles),
+        own,
+        step.starts[spans].repeat(tiles) + offsets + own,
+    ]
+
+
+def _split(columns: Ints, splits: Ints, lengths: Ints, rows: Ints | None = None) -> Ints:
+    """Each narrow item as `splits` items, with `lengths` keys at most."""
+    items = columns.repeat(splits, axis=1)
+    if items.shape[1] > len(splits):
+        index = ragged_range(np.zeros(len(splits), np.int32), splits)
+        lengths = lengths.repeat(splits)
+        items[2] += index * lengths
+        items[3] = np.minimum(items[2] + lengths, items[3])
+        items[4] += index if rows is None else index * rows.repeat(splits)
+    # The longest go first, so that the last programs end together.
+    return items.T[(items[2] - items[3]).argsort()]
 
 
 def _whole_blocks(keys: _Keys) -> _Keys:

@@ -19,6 +19,9 @@ from radixmesh.services.worker.transfers import copy_into, upload
 _CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
 
+_NARROW_QUERIES = 32
+"""Rows times query heads of one KV head, in a narrow item of a short step."""
+
 
 class Lane:
     """Each has a whole description of the step, so that a model with one sight copies one array."""
@@ -36,6 +39,8 @@ class Lane:
             narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
             least_saving=_CASCADE_BYTES // (2 * kv_heads * size * pool.dtype.itemsize),
             sight=sight,
+            narrow_rows=max(_NARROW_QUERIES * kv_heads // heads, 1),
+            short_rows=largest.spans,
         )
         ints = partial(torch.zeros, dtype=torch.int32, device=pool.device)
         wide_words = divider.most_wide(largest.rows, largest.spans) * ITEM_WORDS
@@ -76,6 +81,8 @@ class Lane:
             weights=self._weights,
             arrivals=self._arrivals,
             cells=words[at.cells :],
+            narrow_rows=self.divider.narrow_rows if size.short else 1,
+            has_wide=size.wide,
         )
 
     def _send(self, step: Step) -> None:
