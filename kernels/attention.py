@@ -369,7 +369,7 @@ def _small(size: int, itemsize: int) -> bool:
 
 def tile_rows(size: int, itemsize: int) -> int:
     """Rows times query heads of one KV head, in a wide item."""
-    return 128 if _small(size, itemsize) else 32
+    return 128 if _small(size, itemsize) or (HOPPER and itemsize == 2) else 32
 
 
 def shape_of(out: Tensor, cache: Tensor, work: Work) -> tuple[int, ...]:
@@ -383,12 +383,12 @@ def _block_d(size: int) -> int:
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
     head = cache.shape[-1], cache.itemsize
-    block, warps, stages = (64, 8, 5 if HOPPER else 3) if _small(*head) else (32, 4, 2)
+    block, stages = (64, 5 if HOPPER else 3) if _small(*head) else (32, 2)
     _wide[(PROCESSORS,)](
         *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
         *(work.first_parts, work.parts, work.weights, *rule.arguments()),
         *(*shape_of(out, cache, work), _block_d(head[0]), block, tile_rows(*head)),
-        num_warps=warps,
+        num_warps=8 if tile_rows(*head) == 128 else 4,
         num_stages=stages,
         **OVERLAP,
     )

@@ -34,14 +34,23 @@ from radixmesh.kernels.attention import (
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
 _ITEM_WORDS = gl.constexpr(ITEM_WORDS)
-_BLOCK = gl.constexpr(KEY_BLOCK)
 _STAGES = gl.constexpr(2)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 _ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEY_BLOCK, 16]))
 
 _KNOWN_GLUON = triton.__version__.startswith("3.6.")
 """Gluon is experimental, and changes with each Triton. Under another, the Triton kernel runs."""
+
+
+@gluon.constexpr_function
+def _block(size):
+    """Keys at a time."""
+    return KEY_BLOCK if size <= 128 else KEY_BLOCK // 2
+
+
+@gluon.constexpr_function
+def _product(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -50,8 +59,9 @@ def _copy_block(
 ):
     """Pages past `end` repeat the last one: they are masked, but must be finite."""
     blocks, full, empty = ring
+    BLOCK: gl.constexpr = blocks.shape[1]
     ROWS: gl.constexpr = boxes.block_shape[0]
-    DOWN: gl.constexpr = _BLOCK // ROWS
+    DOWN: gl.constexpr = BLOCK // ROWS
     ACROSS: gl.constexpr = blocks.shape[2] // 64
     # In memory a block is columns of 64 values, each of which is boxes one below another.
     cut = blocks._reinterpret(blocks.dtype, [_STAGES * ACROSS * DOWN, ROWS, 64], _SWIZZLED)
@@ -62,7 +72,7 @@ def _copy_block(
         cells += ((page * HEADS + head) * PAGE + key % PAGE,)  # type: ignore
     stage = count % _STAGES
     mbarrier.wait(empty.index(stage), count // _STAGES & 1 ^ 1)
-    mbarrier.expect(full.index(stage), _BLOCK * blocks.shape[2] * 2)
+    mbarrier.expect(full.index(stage), BLOCK * blocks.shape[2] * 2)
     for down in gl.static_range(DOWN):
         for across in gl.static_range(ACROSS):
             box = cut.index((stage * ACROSS + across) * DOWN + down)
@@ -79,7 +89,7 @@ def _copy(boxes, keys, values, items, turns, table, KV_HEADS: gl.constexpr, PAGE
         job = job_of_turn(turn)
         item, head = items + job // KV_HEADS * _ITEM_WORDS, job % KV_HEADS
         pages, end = page_table + gl.load(item + 1) * table_stride, gl.load(item + 3)
-        for start in range(gl.load(item + 2), end, _BLOCK):
+        for start in range(gl.load(item + 2), end, keys[0].shape[1]):
             _copy_block(boxes, keys, count, pages, start, end, head, 2 * KV_HEADS, PAGE)
             _copy_block(
                 boxes, values, count, pages, start, end, KV_HEADS + head, 2 * KV_HEADS, PAGE
@@ -100,7 +110,8 @@ def _release(ring, count):
 
 @gluon.jit
 def _score(q, keys, count):
-    unused = gl.zeros([64, _BLOCK], gl.float32, _SCORES)
+    BLOCK: gl.constexpr = keys[0].shape[1]
+    unused = gl.zeros([64, BLOCK], gl.float32, _product(BLOCK))
     block = _acquire(keys, count).permute((1, 0))
     return warpgroup_mma(q, block, unused, use_acc=False, is_async=True)
 
@@ -111,7 +122,7 @@ def _soften(scores, peak, total, start, sight, WINDOW: gl.constexpr, MASKED: gl.
     if squeeze is not None:
         scores = squash(scores, squeeze)
     if MASKED:
-        n = gl.arange(0, _BLOCK, gl.SliceLayout(0, scores.type.layout))[None, :]
+        n = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
         scores = gl.where(n < (limits - start)[:, None], scores, float("-inf"))
         if WINDOW:
             low = first_key(limits - 1, WINDOW) - start
@@ -134,7 +145,7 @@ def _by_row(x, mixed):
 @gluon.jit
 def _attend(state, q, keys, values, first, end, sight, WINDOW: gl.constexpr, MASKED: gl.constexpr):
     mixed, shares, peak, total, count = state
-    for start in range(first, end, _BLOCK):
+    for start in range(first, end, keys[0].shape[1]):
         scoring = _score(q, keys, count + 1)
         mixing = warpgroup_mma(shares, _acquire(values, count), mixed, is_async=True)
         scores = warpgroup_mma_wait(1, [scoring])
@@ -167,7 +178,7 @@ def _fetch(inputs, turn, half, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE
     rows, heads, _ = _rows_of(tile, _ROWWISE, GROUP)
     d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
     q = gl.load(qkv + (rows * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE + d)
-    own = gl.load(positions + _rows_of(tile, _SCORES, GROUP)[0])
+    own = gl.load(positions + _rows_of(tile, _product(_block(SIZE)), GROUP)[0])
     span = gl.load(item + 2), gl.load(item + 3), gl.load(item + 5)
     return tile, span, q, own
 
@@ -180,7 +191,7 @@ def _store(outputs, q, tile, part, mixed, weight, HEADS: gl.constexpr, GROUP: gl
     rows, heads, real = _rows_of(tile, _ROWWISE, GROUP)
     if part >= 0:
         out, rows = parts, gl.load(first_parts + rows).to(gl.int64) + part
-        own_rows, own_heads, kept = _rows_of(tile, _SCORES, GROUP)
+        own_rows, own_heads, kept = _rows_of(tile, _product(_block(SIZE)), GROUP)
         at = (gl.load(first_parts + own_rows) + part) * HEADS + own_heads
         gl.store(weights + at, weight, kept)
     d = gl.arange(0, SIZE, gl.SliceLayout(0, _ROWWISE))[None, :]
@@ -200,7 +211,7 @@ def _compute(
     scale, squeeze, sinks = rule
     queries, keys, values = shared
     SIZE: gl.constexpr = queries.shape[2]
-    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
+    BLOCK: gl.constexpr = _block(SIZE)
     q = queries.index(HALF)
     blocks = 0
     fetched = _fetch(inputs, 0, HALF, KV_HEADS, GROUP, SIZE)
@@ -209,24 +220,24 @@ def _compute(
         first, end, part = span
         sight = gl.minimum(positions + 1, end), scale, squeeze
         # Not fetched ahead: Triton 3.6 drops a carried value that only bounds an inner loop.
-        seen_by_all = gl.minimum(gl.load(inputs[2] + tile[1]) + 1, end) // _BLOCK * _BLOCK
+        seen_by_all = gl.minimum(gl.load(inputs[2] + tile[1]) + 1, end) // BLOCK * BLOCK
         q.store(loaded)
         fence_async_shared()
         gl.thread_barrier()
 
         scores = warpgroup_mma_wait(0, [_score(q, keys, blocks)])
         _release(keys, blocks)
-        total = gl.zeros([64], gl.float32, gl.SliceLayout(1, _SCORES))
+        total = gl.zeros([64], gl.float32, gl.SliceLayout(1, _product(BLOCK)))
         peak = total + NO_PEAK
         scores, _, peak, total = _soften(scores, peak, total, first, sight, WINDOW, True)
-        mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
+        mixed = gl.zeros([64, SIZE], gl.float32, _product(SIZE))
         state = mixed, _as_operand(scores, mixed, q.dtype), peak, total, blocks
-        middle = first + _BLOCK
+        middle = first + BLOCK
         rest = gl.maximum(seen_by_all, middle)
         if WINDOW:
-            middle = gl.maximum(first_key(end - 1, WINDOW) + _BLOCK - 1, middle)
-            middle = gl.minimum(middle // _BLOCK * _BLOCK, rest)
-            state = _attend(state, q, keys, values, first + _BLOCK, middle, sight, WINDOW, True)
+            middle = gl.maximum(first_key(end - 1, WINDOW) + BLOCK - 1, middle)
+            middle = gl.minimum(middle // BLOCK * BLOCK, rest)
+            state = _attend(state, q, keys, values, first + BLOCK, middle, sight, WINDOW, True)
         state = _attend(state, q, keys, values, middle, rest, sight, WINDOW, False)
         state = _attend(state, q, keys, values, rest, end, sight, WINDOW, True)
         mixed, shares, peak, total, blocks = state
@@ -236,7 +247,7 @@ def _compute(
         _release(values, blocks)
         blocks += 1
         if sinks is not None:
-            share = sink_share(gl.load(sinks + _rows_of(tile, _SCORES, GROUP)[1]), peak)
+            share = sink_share(gl.load(sinks + _rows_of(tile, _product(BLOCK), GROUP)[1]), peak)
             total += gl.where(part < 0, share, 0)
         mixed *= _by_row(1 / total, mixed)
         _store(outputs, q, tile, part, mixed, peak + gl.log2(total), KV_HEADS * GROUP, GROUP)
@@ -250,7 +261,7 @@ def _ring(dtype: gl.constexpr, SIZE: gl.constexpr):
     for stage in gl.static_range(_STAGES):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
-    return gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK, SIZE], _SWIZZLED), full, empty
+    return gl.allocate_shared_memory(dtype, [_STAGES, _block(SIZE), SIZE], _SWIZZLED), full, empty
 
 
 @gluon.jit
@@ -303,12 +314,18 @@ def _wide(
 
 def suits(cache: Tensor) -> bool:
     *_, page_size, size = cache.shape
-    return HOPPER and _KNOWN_GLUON and cache.itemsize == 2 and size in (64, 128) and page_size >= 16
+    return (
+        HOPPER
+        and _KNOWN_GLUON
+        and cache.itemsize == 2
+        and size in (64, 128, 256)
+        and page_size >= 16
+    )
 
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
     *_, page_size, size = cache.shape
-    box = [min(page_size, KEY_BLOCK), 64]
+    box = [min(page_size, _block(size)), 64]
     boxes = TensorDescriptor.from_tensor(cache.view(-1, size), box, _SWIZZLED.value)
     _wide[(PROCESSORS,)](
         *(out, qkv, boxes, work.page_table, work.wide, work.num_wide, work.positions),

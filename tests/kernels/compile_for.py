@@ -45,7 +45,7 @@ def main():
     for rule in attention.Rule(0.1), attention.Rule(0.1, 128, False, 30.0, sinks):
         attention.attend_narrow(*arguments, rule)
         wide.attend_wide(*arguments, rule)
-        work.has_wide, work.narrow_rows = False, 8
+        work.has_wide, work.narrow_rows = False, 4
     rotary.rotate_and_store(*arguments[1:3], empty(4, 128, dtype=torch.float32), ints, ints, None)
     sampling.sample(ints, ints, empty(4, 9000), ints)
     for dtype in torch.bfloat16, torch.float32:

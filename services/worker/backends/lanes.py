@@ -19,8 +19,8 @@ from radixmesh.services.worker.transfers import copy_into, upload
 _CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
 
-_NARROW_QUERIES = 32
-"""Rows times query heads of one KV head, in a narrow item of a short step."""
+_NARROW_QUERIES = 16
+"""Rows times query heads of one KV head, in a narrow item. More would need twice the registers."""
 
 
 class Lane:
