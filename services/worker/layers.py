@@ -15,6 +15,7 @@ from radixmesh.services.worker.group import Group
 if TYPE_CHECKING:
     from radixmesh.services.worker.parts.experts import Experts, Router
     from radixmesh.services.worker.parts.latent import Latent
+    from radixmesh.services.worker.parts.recurrence import Gating, Recurrence
 
 Layer = TypeVar("Layer")
 
@@ -176,6 +177,11 @@ class Ops(Protocol):
 
     def mix(self, onto: Tensor | None, routes: Routes, experts: "Experts") -> Tensor:
         """The weighted sum of the chosen experts' outputs, added to `onto` in place."""
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor | None, layer: "Recurrence") -> Tensor:
+        """Advance each sequence's states through its rows. Only the delta rule has `b`."""
+
+    def gate(self, x: Tensor, gates: Tensor, gating: "Gating") -> Tensor: ...
 
     def last_rows(self, x: Tensor) -> Tensor:
         """The last row of each span."""

@@ -19,6 +19,7 @@ from radixmesh.services.worker.backends import (
     States,
     Wrap,
     plain_experts,
+    plain_recurrence,
 )
 from radixmesh.services.worker.backends.plain_attention import (
     PagedAttention,
@@ -38,6 +39,7 @@ from radixmesh.services.worker.layers import (
 )
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.latent import Latent
+from radixmesh.services.worker.parts.recurrence import Gating, Recurrence
 from radixmesh.services.worker.slots import Step
 
 T = TypeVar("T")
@@ -131,6 +133,13 @@ class PlainOps:
 
     def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
         return plain_experts.mix(onto, routes, experts)
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor | None, layer: Recurrence) -> Tensor:
+        scan = self.once(plain_recurrence.Scan, len(layer.taps), layer.shifts.shape[1] > 1)
+        return scan.run(qkv, a, b, layer)
+
+    def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
+        return plain_recurrence.gate(x, gates, gating)
 
     def last_rows(self, x: Tensor) -> Tensor:
         return x[self._last_rows]

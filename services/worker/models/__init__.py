@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import bert, deepseek, llama, mixtral, qwen3_moe
+from radixmesh.services.worker.models import bert, deepseek, falcon_h1, llama, mixtral, qwen3_moe
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.weights import Weights
 
@@ -26,6 +26,7 @@ DECODERS: dict[str, Family] = {
     "DeepseekV2": Family(deepseek.v2),
     "DeepseekV3": Family(deepseek.v3),
     "DeepseekV32": Family(deepseek.v32),
+    "FalconH1": Family(falcon_h1.falcon_h1, falcon_h1.adapt),
 }
 ENCODERS: dict[str, Callable[[ModelConfig, Weights, int], bert.Encoder]] = {
     "Bert": bert.bert,

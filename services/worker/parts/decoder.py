@@ -17,7 +17,7 @@ class Branch(ABC):
 
     @abstractmethod
     def begin(self, ops: Ops, stream: Residual) -> Tensor:
-        """Starts with a norm of the stream, and so leaves nothing pending."""
+        """Starts with a norm of the stream."""
 
     def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
         if self.post_norm:
@@ -65,6 +65,6 @@ class Decoder:
             for branch in branches:
                 x = branch.begin(ops, stream)
                 if id(branch) == self._last_mixer:  # The other rows have left their KV.
-                    stream, x = Residual(ops.last_rows(stream.value)), ops.last_rows(x)
+                    stream, x = Residual(ops.last_rows(stream.total())), ops.last_rows(x)
                 branch.end(ops, stream, x)
         return ops.finish(stream, self.norm)
