@@ -17,6 +17,7 @@ def _matvec(
     bias,
     gains,
     eps,
+    normed,
     N: tl.constexpr,
     K: tl.constexpr,
     GATE: tl.constexpr,
@@ -38,7 +39,10 @@ def _matvec(
     if gains is None:
         y = tl.sum(w.to(tl.float32) * v, 1)
     else:
-        y = tl.sum(w.to(tl.float32) * (v * gain), 1) * tl.rsqrt(tl.sum(v * v, 1) / K + eps)
+        scale = tl.rsqrt(tl.sum(v * v, 1) / K + eps)
+        y = tl.sum(w.to(tl.float32) * (v * gain), 1) * scale
+        if normed is not None:
+            tl.store(normed + k, v * gain * scale, (k < K) & (tl.program_id(0) == 0))
     if bias is not None:
         y += tl.load(bias + n, n < N)
     if ADD:
@@ -62,14 +66,16 @@ def matvec(
     bias: Tensor | None,
     *,
     norm: tuple[Tensor, float] | None = None,
+    normed: Tensor | None = None,
     gate: Gate = Gate.NONE,
     add: bool = False,
 ) -> Tensor:
+    """`normed` gets the norm of `x`."""
     n, k = weight.shape
     block_k = triton.next_power_of_2(k)
     block_n, warps = _tiling(block_k)
     _matvec[(triton.cdiv(n, block_n),)](
-        *(out, x, weight, bias, *(norm or (None, 0.0))),
+        *(out, x, weight, bias, *(norm or (None, 0.0)), normed),
         *(n, k, int(gate), add, block_n, block_k),
         num_warps=warps,
         **OVERLAP,

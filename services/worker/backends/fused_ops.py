@@ -9,8 +9,11 @@ from radixmesh.kernels import attention as paged
 from radixmesh.kernels import attention_hopper, rowwise
 from radixmesh.kernels.matmul import choose_tiling, matmul
 from radixmesh.kernels.matvec import matvec
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.kernels.rotary import rotate_and_store
+from radixmesh.services.worker.backends import fused_experts
 from radixmesh.services.worker.layers import Attention, Embedding, Linear, Norm, Residual, Sight
+from radixmesh.services.worker.parts.experts import Experts, Router
 
 
 @dataclass
@@ -86,6 +89,15 @@ class FusedOps:
             kernels.attend_wide(mixed, qkv, cache, work, rule)
         paged.attend_narrow(mixed, qkv, cache, work, rule)
         return mixed
+
+    def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
+        cells = next(iter(self.work.values())).cells
+        if len(stream.value) == 1 and stream.pending is None:
+            return fused_experts.route(stream.value, norm, router, cells)
+        return fused_experts.route(self.norm(stream, norm), None, router, cells)
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        return fused_experts.mix(onto, routes, experts)
 
     def last_rows(self, x: Tensor) -> Tensor:
         return x if self.span_ends is None else torch.index_select(x, 0, self.span_ends)
