@@ -41,7 +41,7 @@ def activate(y, GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
     """Of [rows, outputs], as `Activation` says."""
     if not GATE:
         y = tl.maximum(y, 0) * tl.maximum(y, 0)
-    elif LIMIT:
+    elif LIMIT > 0:
         gates, values = tl.split(y.reshape(y.shape[0], y.shape[1] // 2, 2))
         gates, values = tl.minimum(gates, LIMIT), tl.minimum(tl.maximum(values, -LIMIT), LIMIT)
         y = gates * tl.sigmoid(ALPHA * gates) * (values + 1)

@@ -9,6 +9,14 @@ from radixmesh.kernels.launch import OVERLAP, await_inputs
 from radixmesh.kernels.mixtures import Activation, Routes
 
 
+@triton.jit
+def _block(weight, expert, n, k, HELD: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    """Zeros, unless the expert is held."""
+    at = weight + (expert * N + n).to(tl.int64)[:, None] * K + k
+    inside = (expert >= 0) & (expert < HELD) & (k < K)
+    return tl.load(at, inside, other=0, eviction_policy="evict_first")
+
+
 @triton.jit(do_not_specialize=["first"])
 def _up(
     out,
@@ -33,14 +41,12 @@ def _up(
     expert = tl.load(experts + pair) - first
     v = tl.load(x + pair // COUNT * K + k, k < K, other=0)
     held = (expert >= 0) & (expert < HELD)
-    n = expert * N + tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
-    at = weight + n.to(tl.int64)[:, None] * K + k
-    w = tl.load(at, held & (k < K), other=0, eviction_policy="evict_first")
-    y = tl.sum(w.to(tl.float32) * v.to(tl.float32), 1)
+    n = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    y = tl.sum(_block(weight, expert, n, k, HELD, N, K).to(tl.float32) * v.to(tl.float32), 1)
     if scales is not None:
         y *= tl.load(scales + pair)
     if bias is not None:
-        y += tl.load(bias + n, held, other=0)
+        y += tl.load(bias + expert * N + n, held, other=0)
     y = activate(y[None, :], GATE, LIMIT, ALPHA)
     WIDTH: tl.constexpr = N * y.shape[1] // BLOCK_N
     column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -84,40 +90,49 @@ def _down(
     K: tl.constexpr,
     COUNT: tl.constexpr,
     ADD: tl.constexpr,
-    BLOCK_COUNT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    """A program makes a few outputs from all of a row's choices: [outputs, choices, inputs]."""
-    row, turn = tl.program_id(1), tl.arange(0, BLOCK_COUNT)[None, :, None]
-    pair, k = row * COUNT + turn, tl.arange(0, BLOCK_K)[None, None, :]
-    # This starts only once `_up` has waited for the routes. So the weights can set out early.
-    expert = tl.load(experts + pair, turn < COUNT, other=-1, volatile=True) - first
-    held = (expert >= 0) & (expert < HELD)
+    """A program makes a few outputs from all of a row's choices.
+
+    It starts only once `_up` has waited for the routes, so its first blocks of weights can set out
+    before its own wait.
+    """
+    BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    pairs, k = tl.program_id(1) * COUNT, tl.arange(0, BLOCK_K)[None, :]
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    n = expert * N + tl.minimum(column, N - 1)[:, None, None]
-    weight += n.to(tl.int64) * K + k
-    w = tl.load(weight, held & (k < K), other=0, eviction_policy="evict_first")
+    n = tl.minimum(column, N - 1)
+    chosen, early = (), ()
+    for turn in tl.static_range(COUNT):
+        chosen += (tl.load(experts + pairs + turn, cache_modifier=".cg") - first,)
+    for step in tl.static_range(min(EARLY, COUNT * BLOCKS)):
+        early += (
+            _block(weight, chosen[step // BLOCKS], n, step % BLOCKS * BLOCK_K + k, HELD, N, K),
+        )
     await_inputs()
-    scale = 1.0 if scales is None else tl.load(scales + pair, held, other=0)
-    y = tl.load(out + row * N + column, (column < N) & ADD, other=0).to(tl.float32)
-    products = tl.zeros(w.shape, tl.float32)
-    for start in tl.static_range(0, K, BLOCK_K):
-        inside = held & (k < K - start)
-        if start:
-            w = tl.load(weight + start, inside, other=0, eviction_policy="evict_first")
-        v = tl.load(x + pair * K + start + k, inside, other=0)
-        products += w.to(tl.float32) * (v.to(tl.float32) * scale)
-    y += tl.sum(tl.sum(products, 1), 1)
-    if bias is not None:
-        y += tl.sum(tl.sum(tl.load(bias + n, held, other=0).to(tl.float32) * scale, 1), 1)
-    tl.store(out + row * N + column, y, column < N)
+    out += tl.program_id(1) * N + column
+    y = tl.load(out, (column < N) & ADD, other=0).to(tl.float32)
+    products = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    for turn in tl.static_range(COUNT):
+        held = (chosen[turn] >= 0) & (chosen[turn] < HELD)
+        scale = 1.0 if scales is None else tl.load(scales + pairs + turn, held, other=0)
+        if bias is not None:
+            y += tl.load(bias + chosen[turn] * N + n, held, other=0).to(tl.float32) * scale
+        for block in tl.static_range(BLOCKS):
+            at = block * BLOCK_K + k
+            if turn * BLOCKS + block < EARLY:
+                w = early[turn * BLOCKS + block]
+            else:
+                w = _block(weight, chosen[turn], n, at, HELD, N, K)
+            v = tl.load(x + (pairs + turn) * K + at, at < K, other=0).to(tl.float32)
+            products += w.to(tl.float32) * (v * scale)
+    tl.store(out, y + tl.sum(products, 1), column < N)
 
 
-def down_tiling(block_count: int, k: int) -> tuple[int, int, int]:
-    """Outputs for each program, its inputs at a time, and its warps."""
-    block_k = min(triton.next_power_of_2(k), 8192 // block_count)
-    return min(8192 // (block_count * block_k), 16), block_k, 4
+def down_tiling(k: int) -> tuple[int, int, int, int]:
+    """A block's outputs and inputs, how many blocks are read early, and the warps."""
+    return (2, min(triton.next_power_of_2(k), 1024), 8, 4) if k <= 4096 else (2, 4096, 4, 16)
 
 
 def down(
@@ -131,11 +146,10 @@ def down(
 ) -> Tensor:
     """Must follow `up` at once, whose result is `routes.x`. If `weighted`, that was."""
     (held, n, k), (x, experts, weights) = weight.shape, routes
-    block_count = triton.next_power_of_2(experts.shape[1])
-    block_n, block_k, warps = down_tiling(block_count, k)
+    block_n, block_k, early, warps = down_tiling(k)
     _down[triton.cdiv(n, block_n), len(out)](
         *(out, x, weight, bias, experts, None if weighted else weights, first),
-        *(held, n, k, experts.shape[1], add, block_count, block_n, block_k),
+        *(held, n, k, experts.shape[1], add, block_n, block_k, early),
         num_warps=warps,
         **OVERLAP,
     )

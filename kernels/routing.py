@@ -66,7 +66,7 @@ def _choose(
     for part in tl.static_range(PARTS):
         at = (part * tl.num_programs(0) + row) * (GROUPS * SIZE) + expert
         x += tl.load(logits + at, inside, other=0)
-    if CAP:
+    if CAP > 0:
         x = CAP * (2 * tl.sigmoid(2 * x / CAP) - 1)
     x = tl.where(inside, x, -float("inf"))
     scores = tl.sigmoid(x) if SIGMOID else tl.exp(x - tl.max(x))
