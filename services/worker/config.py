@@ -45,6 +45,11 @@ class ModelConfig:
     def with_values(self, **values: Any) -> "ModelConfig":
         return replace(self, stored=self.stored | values)
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "ModelConfig":
+        """`aliases` lead to the usual keys. The usual one counts if both are given."""
+        given = {key: self.raw[alias] for alias, key in aliases.items() if alias in self.raw}
+        return self.with_values(**{key: given[key] for key in given.keys() - self.raw.keys()})
+
     def text_model(self) -> "ModelConfig":
         """The language model's, if this is the config of a model that also takes images."""
         if not isinstance(inner := self.raw.get("text_config", {}), dict):

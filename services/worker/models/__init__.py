@@ -6,7 +6,17 @@ from typing import Literal, NamedTuple
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import bert, deepseek, falcon_h1, llama, mixtral, qwen3_moe
+from radixmesh.services.worker.models import (
+    bert,
+    deepseek,
+    falcon_h1,
+    kimi_linear,
+    llama,
+    mixtral,
+    nemotron_h,
+    qwen3_moe,
+    qwen3_next,
+)
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.weights import Weights
 
@@ -27,6 +37,9 @@ DECODERS: dict[str, Family] = {
     "DeepseekV3": Family(deepseek.v3),
     "DeepseekV32": Family(deepseek.v32),
     "FalconH1": Family(falcon_h1.falcon_h1, falcon_h1.adapt),
+    "NemotronH": Family(nemotron_h.nemotron_h, nemotron_h.adapt),
+    "Qwen3Next": Family(qwen3_next.qwen3_next, qwen3_next.adapt),
+    "KimiLinear": Family(kimi_linear.kimi_linear, kimi_linear.adapt),
 }
 ENCODERS: dict[str, Callable[[ModelConfig, Weights, int], bert.Encoder]] = {
     "Bert": bert.bert,

@@ -28,7 +28,7 @@ class SideBySide(Branch):
 
 
 def adapt(config: ModelConfig) -> ModelConfig:
-    config.require(hidden_act="silu")
+    config.require(hidden_act="silu", mamba_use_mlp=True, attn_layer_indices=None)
     require_free_steps(config)
     defaults = {"rms_norm_eps": 1e-5, "num_key_value_heads": 8, "mamba_d_ssm": 1024}
     return config.with_defaults(defaults)
@@ -56,6 +56,8 @@ def _mamba(layer: Scope, norm: Norm) -> Mamba:
     config = layer.config
     count, expanded = config.size("mamba_n_heads"), config.number("mamba_expand", 2)
     size = config.size("mamba_d_ssm", int(expanded * config.hidden_size)) // count
+    if config.raw.get("mamba_d_head") != "auto":
+        size = config.size("mamba_d_head", size)
     bias, output_bias = config.flag("mamba_proj_bias"), config.flag("projectors_bias")
     return Mamba(
         layer / "mamba",

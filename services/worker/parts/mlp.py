@@ -1,4 +1,4 @@
-"""The gated feed-forward branch."""
+"""The feed-forward branches."""
 
 from typing import NamedTuple
 
@@ -41,3 +41,14 @@ class Mlp(Branch):
 
     def begin(self, ops: Ops, stream: Residual) -> Tensor:
         return ops.project(stream, self.norm, self.up)
+
+
+class SquaredMlp(Branch):
+    """down(relu(up(x)) ** 2)"""
+
+    def __init__(self, scope: Scope, norm: Norm, up: Matrix, down: Matrix) -> None:
+        own = scope.group.share(len(up), "MLP columns")
+        self.norm, self.up, self.output = norm, scope.linear(up[own]), scope.summed(down, own)
+
+    def begin(self, ops: Ops, stream: Residual) -> Tensor:
+        return ops.project(stream, self.norm, self.up).relu_().square_()

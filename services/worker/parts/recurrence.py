@@ -24,6 +24,7 @@ from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.group import Group
 from radixmesh.services.worker.layers import Cache, Norm, Ops, Residual
+from radixmesh.services.worker.parts.attention import SelfAttention
 from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.scope import Scope
@@ -71,13 +72,18 @@ class Gating:
     spread: Spread | None = None
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     count: int
     size: int
     """Of a value."""
     groups: int
     """How many queries and keys a token has."""
     key_size: int
+
+    def __post_init__(self) -> None:
+        if self.count % self.groups:
+            raise StartupError(f"{self.count} state heads cannot share {self.groups} keys")
 
     @property
     def channels(self) -> tuple[int, int, int]:
@@ -116,8 +122,6 @@ class _Recurrent(Branch):
         skips: Tensor | None = None,
     ) -> None:
         """`others`: this rank's further projections."""
-        if heads.count % heads.groups:
-            raise StartupError(f"{heads.count} state heads cannot share {heads.groups} keys")
         own, floats = heads.share(scope), partial(scope.load, dtype=torch.float32)
         keys = scope.group.share(heads.groups, "groups of state heads", heads.key_size, copies=True)
         cuts = list(zip(sources, (keys, keys, heads.share(scope, heads.size)), strict=True))
@@ -229,3 +233,20 @@ class DeltaRule(_Recurrent):
             gates = ops.linear(gates.contiguous(), self.widen_gates)
             a = ops.linear(a.contiguous(), self.widen_a)
         return ops.gate(ops.recur(qkv, a, b, self.recurrence), gates, self.gating)
+
+
+class GatedAttention(Branch):
+    """Attention whose output is multiplied by the sigmoid of a further projection."""
+
+    mixes_tokens = True
+
+    def __init__(self, scope: Scope, inner: SelfAttention, gates: Matrix) -> None:
+        own = scope.group.share(scope.config.num_heads, "attention heads", scope.config.head_size)
+        self.inner, self.gates, self.gating = inner, scope.linear(gates[own]), Gating(sigmoid=True)
+
+    def begin(self, ops: Ops, stream: Residual) -> Tensor:
+        gates = ops.project(stream, self.inner.norm, self.gates)
+        return ops.gate(self.inner.begin(ops, stream), gates, self.gating)
+
+    def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
+        self.inner.end(ops, stream, x)

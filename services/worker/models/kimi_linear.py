@@ -1,0 +1,112 @@
+"""Kimi Linear: the delta rule with a decay for each column, and latent attention without RoPE."""
+
+from radixmesh.errors import StartupError
+from radixmesh.kernels.mixtures import Activation, Choice
+from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.layers import Norm
+from radixmesh.services.worker.parts.decoder import Branch, Decoder
+from radixmesh.services.worker.parts.experts import Mixture, read_experts
+from radixmesh.services.worker.parts.latent import LatentAttention
+from radixmesh.services.worker.parts.mlp import Feed, Mlp
+from radixmesh.services.worker.parts.recurrence import Controls, Decay, DeltaRule, Heads, Source
+from radixmesh.services.worker.parts.scope import Scope
+
+_ALIASES = {
+    "model_max_length": "max_position_embeddings",
+    "moe_renormalize": "norm_topk_prob",
+    "num_expert_group": "n_group",
+    "num_experts": "num_local_experts",
+    "num_experts_per_token": "num_experts_per_tok",
+    "num_shared_experts": "n_shared_experts",
+}
+_LINEAR_KEYS = {
+    "head_dim": "linear_head_dim",
+    "num_heads": "linear_num_heads",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+}
+_KINDS = ["linear_attention", "full_attention"]
+
+
+def adapt(config: ModelConfig) -> ModelConfig:
+    config.require(hidden_act="silu", mla_use_nope=True, moe_router_activation_func="sigmoid")
+    if not isinstance(linear := config.raw.get("linear_attn_config", {}), dict):
+        raise StartupError(f"config.json: linear_attn_config must be an object, not {linear!r}")
+    ModelConfig(linear, {}).require(gate_lower_bound=None)
+    given = {new: linear[old] for old, new in _LINEAR_KEYS.items() if old in linear}
+    if isinstance(numbers := linear.get("kda_layers"), list):
+        kinds = [_KINDS[index + 1 not in numbers] for index in range(config.num_layers)]
+        config = config.with_defaults({"layer_types": kinds})
+    return config.with_values(**given).with_aliases(_ALIASES).with_defaults({"rms_norm_eps": 1e-5})
+
+
+def _delta_rule(inner: Scope, norm: Norm) -> Branch:
+    config, hidden = inner.config, inner.config.hidden_size
+    count, size = config.size("linear_num_heads"), config.size("linear_head_dim")
+    width, wide = config.size("linear_conv_kernel_dim", 4, least=2), count * size
+    sources = [
+        Source(
+            inner.matrix(f"{n}_proj", wide, hidden),
+            inner.view(f"{n}_conv1d.weight", wide, 1, width),
+        )
+        for n in "qkv"
+    ]
+    gates, a = (inner.matrix(f"{n}_a_proj", size, hidden) for n in "gf")
+    widen = inner.matrix("g_b_proj", wide, size), inner.matrix("f_b_proj", wide, size)
+    return DeltaRule(
+        inner,
+        norm,
+        Heads(count, size, count, size),
+        sources,
+        Controls(gates, a, inner.matrix("b_proj", count, hidden), widen),
+        Decay(inner.view("A_log", 1, 1, count, 1), inner.view("dt_bias", wide)),
+        inner.norm("o_norm", size),
+        inner.matrix("o_proj", hidden, wide),
+        sigmoid=True,
+    )
+
+
+def _experts(inner: Scope, norm: Norm) -> Branch:
+    config = inner.config
+    count, width = config.size("num_local_experts"), config.size("moe_intermediate_size")
+    shared = config.size("n_shared_experts", 1, least=0) * width
+    return Mixture(
+        inner,
+        norm,
+        inner.matrix("gate", count, config.hidden_size),
+        Choice(
+            config.size("num_experts_per_tok"),
+            sigmoid=True,
+            renormalize=config.flag("norm_topk_prob", True),
+            scale=config.number("routed_scaling_factor"),
+            groups=config.size("n_group", 1),
+            best_groups=config.size("topk_group", 1),
+            by_two=True,
+        ),
+        read_experts(inner / "experts", count, width, ("w1", "w3", "w2")),
+        Activation(inner.gate()),
+        preferences=inner.view("gate.e_score_correction_bias", count),
+        shared=Feed.of(inner / "shared_experts", shared) if shared else None,
+    )
+
+
+def kimi_linear(scope: Scope) -> Decoder:
+    config, layers = scope.config, scope.config.num_layers
+    kinds = config.by_layer("layer_types", _KINDS)
+    first, every = config.size("first_k_dense_replace", 1, 0), config.size("moe_layer_freq", 1)
+    feeds = ["dense" if index < first or index % every else "sparse" for index in range(layers)]
+    feeds = config.by_layer("mlp_layer_types", ["dense", "sparse"], feeds)
+
+    def branches(layer: Scope, index: int) -> list[Branch]:
+        inner, norm = layer / "self_attn", layer.norm("input_layernorm")
+        full = kinds[index] == "full_attention"
+        mixer = LatentAttention(inner, norm, None) if full else _delta_rule(inner, norm)
+        norm = layer.norm("post_attention_layernorm")
+        if feeds[index] == "sparse":
+            return [mixer, _experts(layer / "block_sparse_moe", norm)]
+        # transformers saves a dense layer under the experts' name.
+        name = "block_sparse_moe" if layer.has("block_sparse_moe.up_proj.weight") else "mlp"
+        return [mixer, Mlp(layer, norm, Feed.of(layer / name), layer.gate())]
+
+    further = range(layers, layers + config.size("num_nextn_predict_layers", 0))
+    spare = [f"model.layers.{index}.*" for index in further]
+    return Decoder(scope, branches, scope.norm("model.norm"), spare=spare)
