@@ -13,9 +13,6 @@ from radixmesh.services.worker.layers import Sight
 from radixmesh.services.worker.slots import Step, ragged_range
 
 _NARROW_BLOCK = 64
-_MAX_SPLITS = 32
-"""One program merges a row's parts, so more of them would take longer than they save."""
-
 _SHORT_SPAN = 32
 _NO_ITEMS = np.zeros((0, ITEM_WORDS), np.int32)
 _Keys = TypeVar("_Keys", int, Ints)
@@ -48,9 +45,11 @@ class Divider:
     """The most rows of a narrow item, in a short step."""
     short_rows: int = 0
     """The most rows of a short step."""
+    max_splits: int = 32
+    """One program merges a row's parts, so more of them would take longer than they save."""
 
     def most_narrow(self, rows: int) -> int:
-        return min(rows + self.narrow_at_once, rows * _MAX_SPLITS)
+        return min(rows + self.narrow_at_once, rows * self.max_splits)
 
     def most_wide(self, rows: int, spans: int) -> int:
         return (1 + MAX_NESTING) * (rows // self.tile + spans) + self.wide_at_once
@@ -67,14 +66,8 @@ class Divider:
         groups: list[Group] = []
         if like:
             single = like.order[: len(single)]
-        elif not self.sight.window and step.starts[single].sum() > self.least_saving:
-            order, groups = find_groups(
-                step.page_table, step.slots[single], step.starts[single], self.page_size, KEY_BLOCK
-            )
-            single = single[order]
-            saving = sum((g.end - g.first - 1) * (g.end_key - g.first_key) for g in groups)
-            if saving < self.least_saving:
-                groups = []
+        elif not self.sight.window:
+            single, groups = self._sharing(step, single)
         slots, order = step.slots[single], np.concatenate([single, longer])
         if like.short if like else len(longer) and not groups and self._suits_narrow(step, longer):
             return Items(order, slots[:0], self._short(step, order), _NO_ITEMS, short=True)
@@ -88,6 +81,18 @@ class Divider:
         narrow, first_parts = self._narrow(slots, covered, step.starts[single] + 1, shared_parts)
         return Items(order, first_parts, narrow, wide)
 
+    def _sharing(
+        self, step: Step, single: NDArray[np.intp]
+    ) -> tuple[NDArray[np.intp], list[Group]]:
+        """The single rows in a new order, and those of their groups that are worth a wide item."""
+        if step.starts[single].sum() <= self.least_saving:
+            return single, []
+        order, groups = find_groups(
+            step.page_table, step.slots[single], step.starts[single], self.page_size, KEY_BLOCK
+        )
+        saving = sum((g.end - g.first - 1) * (g.end_key - g.first_key) for g in groups)
+        return single[order], groups if saving >= self.least_saving else []
+
     def _suits_narrow(self, step: Step, longer: NDArray[np.intp]) -> bool:
         """Narrow items read a span's keys several times, but wide ones do not split them."""
         counts, starts = step.counts[longer], step.starts[longer]
@@ -97,7 +102,7 @@ class Divider:
         return bool(again <= self.least_saving + int(starts.max()) * self.wide_at_once // 2)
 
     def _short(self, step: Step, order: NDArray[np.intp]) -> Ints:
-        rows, slots, counts, ends = _tiles(step, order, self.narrow_rows, 0)
+        rows, slots, counts, ends = tiles_of(step, order, self.narrow_rows, 0)
         firsts = self._first_keys(ends - counts, _NARROW_BLOCK)
         lengths = self._lengths(ends - firsts)
         splits = (ends - firsts - 1) // lengths + 1
@@ -126,7 +131,7 @@ class Divider:
         return np.array(items, np.int32), covered, parts
 
     def _prompts(self, step: Step, spans: NDArray[np.intp], first_row: int) -> Ints:
-        rows, slots, counts, ends = _tiles(step, spans, self.tile, first_row)
+        rows, slots, counts, ends = tiles_of(step, spans, self.tile, first_row)
         items = np.zeros((len(rows), ITEM_WORDS), np.int32)
         items[:, :5].T[:] = rows, slots, self._first_keys(ends - counts, KEY_BLOCK), ends, counts
         items[:, 5] = -1
@@ -148,7 +153,7 @@ class Divider:
     def _lengths(self, keys: Ints) -> Ints:
         """The most keys in an item, for each row."""
         rows, at_once = len(keys), self.narrow_at_once
-        length = _whole_blocks(max(int(keys.sum()) // at_once, int(keys.max()) // _MAX_SPLITS))
+        length = _whole_blocks(max(int(keys.sum()) // at_once, int(keys.max()) // self.max_splits))
         lengths = np.full(rows, length, np.int32)
         if rows > at_once and 0 < (spill := rows % at_once) <= at_once // 2:
             # The shortest rows run last, and so few could not keep the memory busy unless cut.
@@ -159,7 +164,7 @@ class Divider:
         return lengths
 
 
-def _tiles(step: Step, spans: NDArray[np.intp], tile: int, first_row: int) -> list[Ints]:
+def tiles_of(step: Step, spans: NDArray[np.intp], tile: int, first_row: int) -> list[Ints]:
     """Spans cut into tiles of rows: each one's first row, slot, count of rows and end of keys."""
     counts = step.counts[spans]
     tiles = -(-counts // tile)

@@ -16,7 +16,7 @@ from radixmesh.services.worker.layers import Sight
 from radixmesh.services.worker.slots import Step
 from radixmesh.services.worker.transfers import copy_into, upload
 
-_CASCADE_BYTES = 32 << 20
+CASCADE_BYTES = 32 << 20
 """The wide kernel's launch and its parts cost about as much as reading this, in each layer."""
 
 _NARROW_QUERIES = 16
@@ -28,20 +28,8 @@ class Lane:
 
     def __init__(self, sight: Sight, pool: Pool, largest: Size) -> None:
         heads, kv_heads, size = sight[:3]
-        tile = attention.tile_rows(size, pool.dtype.itemsize) * kv_heads // heads
-        if not tile or size > 256:
-            raise StartupError("the kernels cannot run these heads: use --attention-backend torch")
         self._slots, page_size = pool.capacity.num_slots, pool.capacity.page_size
-        self.divider = divider = Divider(
-            page_size,
-            tile,
-            wide_at_once=max(PROCESSORS // kv_heads, 1),
-            narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
-            least_saving=_CASCADE_BYTES // (2 * kv_heads * size * pool.dtype.itemsize),
-            sight=sight,
-            narrow_rows=max(_NARROW_QUERIES * kv_heads // heads, 1),
-            short_rows=largest.spans,
-        )
+        self.divider = divider = self._divider(sight, pool, largest)
         ints = partial(torch.zeros, dtype=torch.int32, device=pool.device)
         wide_words = divider.most_wide(largest.rows, largest.spans) * ITEM_WORDS
         self.words = ints(self.layout(largest).wide + wide_words)
@@ -52,6 +40,22 @@ class Lane:
         self._weights = torch.empty(parts, heads, device=pool.device)
         self._window = sight.window
         self._description: Description
+
+    def _divider(self, sight: Sight, pool: Pool, largest: Size) -> Divider:
+        heads, kv_heads, size = sight[:3]
+        tile = attention.tile_rows(size, pool.dtype.itemsize) * kv_heads // heads
+        if not tile or size > 256:
+            raise StartupError("the kernels cannot run these heads: use --attention-backend torch")
+        return Divider(
+            pool.capacity.page_size,
+            tile,
+            wide_at_once=max(PROCESSORS // kv_heads, 1),
+            narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
+            least_saving=CASCADE_BYTES // (2 * kv_heads * size * pool.dtype.itemsize),
+            sight=sight,
+            narrow_rows=max(_NARROW_QUERIES * kv_heads // heads, 1),
+            short_rows=largest.spans,
+        )
 
     def layout(self, size: Size) -> Layout:
         return Layout.of(size, self.divider.most_narrow(size.spans))
