@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -34,16 +35,16 @@ def locate(name: str, revision: str | None, *, weights: bool) -> Path:
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["*.safetensors"] if weights else [])]
     # Some repositories hold the weights twice, once in a layout that is not transformers'.
     # Numbered folders are the modules of sentence-transformers.
     unused = ["[!0-9]*/*", "consolidated*"]
+    fetch = partial(snapshot_download, name, revision=revision, ignore_patterns=unused)
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["*.safetensors"] if weights else [])]
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=unused
-            )
-        )
+        folder = Path(fetch(allow_patterns=patterns))
+        if weights and not any(folder.glob("*.safetensors")):
+            fetch(allow_patterns=["pytorch_model*.bin", "*-[0-9][0-9][0-9].bin"])
+        return folder
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name} is gated: accept its terms on the hub, then run `hf auth login`"

@@ -89,6 +89,12 @@ class ModelConfig:
             raise StartupError(f"config.json: {unknown[0]!r} in {key} is not supported")
         return list(values[: self.num_layers])  # type: ignore[arg-type]
 
+    def indices(self, key: str, default: Sequence[int] = ()) -> Sequence[int]:
+        values: Sequence[int] = self.raw.get(key, default)
+        if not isinstance(values, list | tuple) or any(type(each) is not int for each in values):
+            raise _wrong(key, "a list of integers", values)
+        return values
+
     def windows(self, sliding: Callable[[int], bool]) -> list[int]:
         """Each layer's window, or 0. `sliding` says which have one if layer_types does not."""
         kinds = "full_attention", "sliding_attention"

@@ -1,11 +1,14 @@
-"""Where a model's tensors come from: safetensors files, or a seeded generator."""
+"""Where a model's tensors come from: a checkpoint's files, or a seeded generator."""
 
 import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -15,6 +18,9 @@ from tqdm import tqdm
 
 from radixmesh.checkpoint import read_json
 from radixmesh.errors import StartupError
+
+_PIECE = re.compile(r"-TP-\d{3}\.safetensors$|-\d{3}\.bin$")
+"""A file for one rank. A tensor in several of them is a piece in each, or whole in each."""
 
 
 class Weights(ABC):
@@ -34,6 +40,10 @@ class Weights(ABC):
     @abstractmethod
     def finish(self, *spare: str) -> None:
         """Fail if a tensor was never asked for, unless its name fits a pattern in `spare`."""
+
+    def pieces(self, name: str, *shape: int) -> list[Tensor]:
+        """As `view`, but if the tensor was saved in equal pieces along one axis, those."""
+        return [self.view(name, *shape)]
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.view(name, *shape).to(self.device, self.dtype, copy=True)
@@ -64,14 +74,12 @@ class RandomWeights(Weights):
 class StoredWeights(Weights):
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, list[Callable[[], Tensor]]] = {}
         digest = hashlib.sha256()
         for path in _shards(folder):
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+            for name, get in _open(path).items():
+                earlier = self._files.get(name, []) if _PIECE.search(path.name) else []
+                self._files[name] = [*earlier, get]
             digest.update(_fingerprint(path))
         self.identity = digest.hexdigest()[:16]
         self._progress = tqdm(
@@ -88,15 +96,25 @@ class StoredWeights(Weights):
         return self._stored_name(name) in self._files
 
     def view(self, name: str, *shape: int) -> Tensor:
+        first, *others = self.pieces(name, *shape)
+        return torch.cat([first, *others], int(len(first) == shape[0])) if others else first
+
+    def pieces(self, name: str, *shape: int) -> list[Tensor]:
         if (stored := self._stored_name(name)) not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor: Tensor = self._files.pop(stored).get_tensor(stored)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
+        pieces = [get() for get in self._files.pop(stored)]
         self._progress.update()
-        return tensor
+        if (found := tuple(pieces[0].shape)) == shape:
+            return pieces[:1]
+        joined = [
+            (*found[:at], n * len(pieces), *found[at + 1 :]) for at, n in enumerate(found[:2])
+        ]
+        if shape not in joined or any(piece.shape != found for piece in pieces):
+            count = f" in {len(pieces)} files" * (len(pieces) > 1)
+            raise StartupError(
+                f"tensor {name} has shape {found}{count}, but config.json implies {shape}"
+            )
+        return pieces
 
     def finish(self, *spare: str) -> None:
         self._progress.close()
@@ -114,9 +132,24 @@ def _shards(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(names)]
     if (single := folder / "model.safetensors").exists():
         return [single]
-    if paths := sorted(folder.glob("*.safetensors")):
-        return paths
-    raise StartupError(f"{folder} has no .safetensors file; other weight formats are not read")
+    for pattern in "*.safetensors", "*-[0-9][0-9][0-9].bin", "pytorch_model*.bin":
+        if paths := sorted(folder.glob(pattern)):
+            return paths
+    raise StartupError(f"{folder} has no .safetensors file, and no pytorch_model*.bin")
+
+
+def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """A .bin file is a pickle. One that holds anything but tensors is refused, and never run."""
+    try:
+        if path.suffix != ".bin":
+            file: Any = safe_open(path, framework="pt")
+            return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {name: tensor.detach for name, tensor in tensors.items()}
+    except (UnpicklingError, AttributeError) as error:
+        raise StartupError(f"cannot read {path}: it holds more than named tensors") from error
+    except (OSError, RuntimeError, EOFError, SafetensorError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def _fingerprint(path: Path) -> bytes:

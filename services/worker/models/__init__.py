@@ -10,8 +10,11 @@ from radixmesh.services.worker.models import (
     bert,
     deepseek,
     falcon_h1,
+    gpt_oss,
+    grok,
     kimi_linear,
     llama,
+    llama4,
     mixtral,
     nemotron_h,
     qwen3_moe,
@@ -33,6 +36,9 @@ DECODERS: dict[str, Family] = {
     "Qwen3": Family(llama.qwen3),
     "Mixtral": Family(mixtral.mixtral, mixtral.adapt),
     "Qwen3Moe": Family(qwen3_moe.qwen3_moe),
+    "GptOss": Family(gpt_oss.gpt_oss, gpt_oss.adapt),
+    "Llama4": Family(llama4.llama4, llama4.adapt),
+    "Grok1": Family(grok.grok, grok.adapt),
     "DeepseekV2": Family(deepseek.v2),
     "DeepseekV3": Family(deepseek.v3),
     "DeepseekV32": Family(deepseek.v32),
@@ -58,6 +64,8 @@ _ARCHITECTURES: dict[str, tuple[str, Purpose]] = {
         for family in (*DECODERS, *ENCODERS)
         for ending, purpose in _POOLED.items()
     },
+    "Llama4ForConditionalGeneration": ("Llama4", "generate"),
+    "Grok1ModelForCausalLM": ("Grok1", "generate"),
 }
 
 
@@ -67,6 +75,7 @@ def family_of(config: ModelConfig) -> tuple[str, Purpose]:
             f"architecture {config.architecture} is not supported; "
             f"these are: {', '.join(_ARCHITECTURES)}"
         )
-    if "quantization_config" in config.raw:
-        raise StartupError("quantized checkpoints are not supported")
+    if (packing := config.raw.get("quantization_config")) is not None:
+        method = packing.get("quant_method") if isinstance(packing, dict) else packing
+        raise StartupError(f"quantized checkpoints are not supported (quant_method {method!r})")
     return _ARCHITECTURES[config.architecture]

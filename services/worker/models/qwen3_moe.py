@@ -1,6 +1,5 @@
 """Qwen3 with experts in some or all of its layers."""
 
-from radixmesh.errors import StartupError
 from radixmesh.kernels.mixtures import Activation, Choice
 from radixmesh.services.worker.layers import Norm
 from radixmesh.services.worker.models.llama import attention
@@ -14,9 +13,7 @@ def feed_forward(layer: Scope, index: int, norm: Norm, shared_width: int = 0) ->
     config, mlp = layer.config, layer / "mlp"
     key = "num_experts" if "num_experts" in config.raw else "num_local_experts"
     count, step = config.size(key, least=0), config.size("decoder_sparse_step", 1)
-    if not isinstance(dense := config.raw.get("mlp_only_layers", []), list):
-        raise StartupError(f"config.json: mlp_only_layers must be a list, not {dense!r}")
-    if not count or index in dense or (index + 1) % step:
+    if not count or index in config.indices("mlp_only_layers") or (index + 1) % step:
         return Mlp(layer, norm, Feed.of(mlp), layer.gate())
     return Mixture(
         layer,
