@@ -11,19 +11,26 @@ _GELU, _GELU_TANH = tl.constexpr(int(Gate.GELU)), tl.constexpr(int(Gate.GELU_TAN
 
 
 @triton.jit
-def _embed(out, table, tokens, last_tokens, scale, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(
+    out, table, tokens, last_tokens, scale, first, count, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + row)
     if token < 0:
         token = tl.load(last_tokens - 1 - token)
-    columns = tl.arange(0, BLOCK)
-    values = tl.load(table + token.to(tl.int64) * SIZE + columns, columns < SIZE)
+    columns, token = tl.arange(0, BLOCK), token - first
+    held = (columns < SIZE) & (token >= 0) & (token < count)
+    values = tl.load(table + token.to(tl.int64) * SIZE + columns, held, other=0)
     tl.store(out + row * SIZE + columns, values.to(tl.float32) * scale, columns < SIZE)
 
 
-def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor, scale: float = 1) -> Tensor:
-    """Rows of `table`. A negative token stands for `last_tokens[~token]`.
+def embed(
+    table: Tensor, tokens: Tensor, last_tokens: Tensor, scale: float = 1, first: int = 0
+) -> Tensor:
+    """Rows of `table`, which starts at token `first`, or zeros for a token that it lacks.
+
+    A negative token stands for `last_tokens[~token]`.
 
     A step's first kernel. It starts only after all earlier work, so that later ones may read the
     step's description early.
@@ -31,7 +38,9 @@ def embed(table: Tensor, tokens: Tensor, last_tokens: Tensor, scale: float = 1) 
     size = table.shape[1]
     out = table.new_empty(len(tokens), size)
     block = triton.next_power_of_2(size)
-    _embed[(len(tokens),)](out, table, tokens, last_tokens, float(scale), size, block)
+    _embed[(len(tokens),)](
+        out, table, tokens, last_tokens, float(scale), first, len(table), size, block
+    )
     return out
 
 

@@ -83,6 +83,7 @@ _PASSWORD = Rule(
 CA_VARIABLE = "RADIXMESH_CA_CERTS"
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
 _COPIES = Rule("a whole number from 1 to 64", lambda count: 0 < count <= 64)
+_RANKS = Rule("a whole number from 1 to 256", lambda count: 0 < count <= 256)
 ADDRESS = Rule(
     "HOST:PORT, or unix:PATH with a path of at most 103 bytes",
     lambda text: all(map(_is_address, text.split(","))),
@@ -287,7 +288,39 @@ class Settings:
     max_queued_requests: int = _flag(8192, "most sequences that may wait", "scheduler")
 
     dp_size: int = _flag(
-        1, "replicas, each with a GPU of its own", aliases=("--data-parallel-size",), rule=_COPIES
+        1, "replicas, each with GPUs of its own", aliases=("--data-parallel-size",), rule=_COPIES
+    )
+    tp_size: int = _flag(
+        1,
+        "ranks that divide the model, each with a GPU of its own, on all nodes together",
+        "worker",
+        aliases=("--tensor-parallel-size",),
+        rule=_RANKS,
+    )
+    ep_size: int = _flag(
+        1,
+        "groups of those ranks that each hold different experts",
+        "worker",
+        aliases=("--expert-parallel-size",),
+        rule=_RANKS,
+    )
+    attn_dp_size: int = _flag(
+        1, "replicas into which those ranks divide, sharing only experts", "worker", rule=_COPIES
+    )
+    enable_dp_attention: bool = _flag(False, "take --dp-size for --attn-dp-size")
+    nnodes: int = _flag(1, "machines that have those ranks", "worker", rule=_COPIES)
+    node_rank: int = _flag(
+        0,
+        "which of them this is; only node 0 takes requests",
+        "worker",
+        rule=Rule("a whole number from 0 to 63", lambda rank: 0 <= rank < 64),
+    )
+    dist_init_addr: str | None = _flag(
+        None,
+        "HOST:PORT of node 0, where the nodes meet",
+        "worker",
+        aliases=("--nccl-init-addr",),
+        rule=_TCP,
     )
     tokenizer_worker_num: int = _flag(1, "tokenizer processes", rule=_COPIES)
 

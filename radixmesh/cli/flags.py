@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
-from radixmesh.cli import security, sglang
+from radixmesh.cli import parallel, security, sglang
 from radixmesh.errors import CommandError
 from radixmesh.settings import (
     ADDRESS,
@@ -185,7 +185,7 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         values["model_path"] = names.pop()
     for name in values.keys() & SECRETS.keys():
         values[name] = values[name] or security.from_environment(SECRETS[name], os.environ)
-    settings = Settings(**values)
+    settings = parallel.read(Settings(**values))
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
     if settings.redis_url and settings.store_path:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class Place(NamedTuple):
     environment: Mapping[str, str]
 
     def __str__(self) -> str:
-        several = self.replica and self.settings.dp_size > 1
+        several = self.replica and self.settings.dp_size * self.settings.attn_dp_size > 1
         return f"{self.service} of replica {self.replica}" if several else self.service
 
 
@@ -41,14 +42,22 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
     plain = dataclasses.replace(settings, metrics_address=None, redis_url=None, redis_password=None)
     # Other servers may share that Redis, so there a name tells whose replica it is.
     owner = f"{members.HOST}:{settings.port}/" if settings.redis_url else ""
-    for number, share in enumerate(_shares(settings, environment)):
+    shares, each = _shares(settings, environment), settings.attn_dp_size
+    replicas = range(len(shares) * each)
+    for number in replicas:
         sockets: dict[str, Any] = {
             f"{one}_address": socket(one, number) for one in REPLICA_SERVICES
         }
         own = dataclasses.replace(plain, **sockets)
-        for service in REPLICA_SERVICES:
-            its = {**environment, **share} if service == "worker" else environment
-            yield Place(service, f"{owner}{number}", socket(service, number), own, its)
+        if not number % each:  # One worker's ranks can form several replicas.
+            addresses = ",".join(socket("worker", at) for at in replicas[number:][:each])
+            worker = dataclasses.replace(own, worker_address=addresses)
+            its = {**environment, **shares[number // each]}
+            yield Place("worker", f"{owner}{number}", socket("worker", number), worker, its)
+        if settings.node_rank:
+            return
+        for service in REPLICA_SERVICES[1:]:
+            yield Place(service, f"{owner}{number}", socket(service, number), own, environment)
     tokenizers = [socket("tokenizer", number) for number in range(settings.tokenizer_worker_num)]
     for address in tokenizers:
         own = dataclasses.replace(plain, tokenizer_address=address)
@@ -56,28 +65,44 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
     own = dataclasses.replace(
         settings,
         tokenizer_address=",".join(tokenizers),
-        detokenizer_address=",".join(socket("detokenizer", at) for at in range(settings.dp_size)),
+        detokenizer_address=",".join(socket("detokenizer", at) for at in replicas),
     )
     yield Place("gateway", "", host_and_port(settings.host, settings.grpc_port), own, environment)
 
 
+def socket_parent() -> str | None:
+    """A socket's path holds about 100 bytes, and commas separate addresses."""
+    usual = tempfile.gettempdir()
+    return None if len(os.fsencode(usual)) < 60 and "," not in usual else "/tmp"
+
+
+def threads(environment: Mapping[str, str], processes: int) -> dict[str, str]:
+    """The variable that gives each of so many processes its share of the cores."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    share = environment.get("OMP_NUM_THREADS") or str(max(cores // processes, 1))
+    return {"OMP_NUM_THREADS": share}
+
+
 def _shares(settings: Settings, environment: Mapping[str, str]) -> list[dict[str, str]]:
-    """For each worker, the variables that give it a GPU of its own, or its share of the cores."""
-    count = settings.dp_size
+    """For each worker, the variables that give it GPUs of its own, or its share of the cores."""
+    count, ranks = settings.dp_size, settings.tp_size
     if count == 1:
         return [{}]
     if settings.device == "cpu" or not (gpus := _gpus(environment)):
-        cores = psutil.cpu_count(logical=False) or 1
-        if hasattr(os, "sched_getaffinity"):
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        threads = environment.get("OMP_NUM_THREADS") or str(max(cores // count, 1))
-        return [{"OMP_NUM_THREADS": threads}] * count
+        return [threads(environment, count * ranks)] * count
+    if ranks > 1 and len(gpus) < count * ranks:
+        raise StartupError(
+            f"--dp-size {count} with --tp-size {ranks} needs {count * ranks} GPUs, and there are "
+            f"{len(gpus)}. For replicas within those ranks, add --enable-dp-attention"
+        )
     if len(gpus) < count:
         raise StartupError(
             f"--dp-size {count} needs as many GPUs, and there are {len(gpus)}. To share one, "
             "repeat it as in CUDA_VISIBLE_DEVICES=0,0 and set --max-total-tokens"
         )
-    return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[at * ranks :][:ranks])} for at in range(count)]
 
 
 def _gpus(environment: Mapping[str, str]) -> list[str]:

@@ -31,6 +31,8 @@ def with_addresses(service: Service, settings: Settings) -> Settings:
     """Without Redis, services meet at known ports. With it, each takes any port that is free."""
     if settings.replica and not settings.redis_url:
         raise StartupError("--replica needs --redis-url: without it, addresses join the services")
+    if settings.attn_dp_size > 1:
+        raise StartupError("--attn-dp-size needs `radixmesh serve`, which starts its schedulers")
     for name in service, _DIALS.get(service):
         if "," in getattr(settings, f"{name}_address", ""):
             raise StartupError(f"a {service} takes only one --{name}-address")

@@ -39,7 +39,8 @@ class Probes:
         if socket_folder and service == "gateway":
             process.neighbours = _Neighbours(Path(socket_folder)).pages
         elif socket_folder:
-            path = Path(getattr(settings, f"{service}_address").removeprefix("unix:") + _SUFFIX)
+            own = getattr(settings, f"{service}_address").split(",")[0]
+            path = Path(own.removeprefix("unix:") + _SUFFIX)
             process.labels = _labels_of(path)
             path.unlink(missing_ok=True)
             try:

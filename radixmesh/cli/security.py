@@ -9,7 +9,7 @@ from radixmesh.errors import CommandError
 from radixmesh.settings import SECRETS, SERVICES, Flag, Service, Settings, is_local
 
 _MAX_FILE_BYTES = 1 << 16
-_GIVE_SECRET = (
+GIVE_SECRET = (
     "give every service the same secret in RADIXMESH_LINK_SECRET, such as `openssl rand -hex 32` "
     "prints (see --link-secret)"
 )
@@ -76,7 +76,7 @@ def check(settings: Settings, service: Service | None) -> None:
     for name in () if settings.link_secret else SERVICES:
         for address in getattr(settings, f"{name}_address", "").split(","):
             if address and not is_local(address):
-                raise CommandError(f"--{name}-address {address} is beyond loopback: {_GIVE_SECRET}")
+                raise CommandError(f"--{name}-address {address} is beyond loopback: {GIVE_SECRET}")
 
 
 def _check_redis(settings: Settings, service: Service | None) -> None:
@@ -96,4 +96,4 @@ def _check_redis(settings: Settings, service: Service | None) -> None:
     if (
         service and not settings.link_secret
     ):  # `serve` has all its services, and may share sessions.
-        raise CommandError(f"--redis-url joins services beyond loopback: {_GIVE_SECRET}")
+        raise CommandError(f"--redis-url joins services beyond loopback: {GIVE_SECRET}")

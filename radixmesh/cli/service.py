@@ -8,18 +8,20 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import uvloop
 
 from radixmesh import startup, tracing
-from radixmesh.cli import logs, placement
+from radixmesh.cli import logs, placement, siblings
 from radixmesh.cli.lifeline import Lifeline
 from radixmesh.cli.probes import Probes
 from radixmesh.errors import StartupError
 from radixmesh.links import until_first_ends
 from radixmesh.members import tick_seconds
 from radixmesh.metrics import process
+from radixmesh.ranks import RankLostError, Seat
 from radixmesh.settings import Service, Settings
 from radixmesh.startup import phase
 
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def run(service: Service, settings: Settings, socket_folder: str | None) -> NoReturn:
     """Run until SIGINT or SIGTERM. Only a supervisor passes its `socket_folder`."""
-    logs.configure(service, settings)
+    logs.configure(f"rank {rank}" if (rank := Seat.of(settings).rank) else service, settings)
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: _exit(0))
     lifeline = Lifeline(socket_folder) if socket_folder else None
@@ -41,10 +43,11 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
         if not lifeline:
             settings = placement.with_addresses(service, settings)
         probes = Probes(service, settings, socket_folder)
-        with phase("imports"), startup.importing():
-            tracing.start(service, settings)
-            module = importlib.import_module(f"radixmesh.services.{service}.main")
-        uvloop.run(_until_signal(service, module.serve, settings, lifeline, probes))
+        if settings.tp_size > 1:
+            serve: placement.Serve = partial(_serve_rank, lifeline)
+        else:
+            serve = _load(service, settings)
+        uvloop.run(_until_signal(service, serve, settings, lifeline, probes))
     except StartupError as error:
         if not lifeline:
             raise
@@ -53,6 +56,28 @@ def run(service: Service, settings: Settings, socket_folder: str | None) -> NoRe
     except Exception:
         log.exception("crashed")
         tracing.finish()
+        _exit(1)
+
+
+def _load(service: Service, settings: Settings) -> placement.Serve:
+    with phase("imports"), startup.importing():
+        tracing.start(service, settings)
+        module = importlib.import_module(f"radixmesh.services.{service}.main")
+    return module.serve  # type: ignore[no-any-return]
+
+
+async def _serve_rank(lifeline: Lifeline | None, settings: Settings) -> None:
+    """It must not return an error to an interpreter that would wait for a thread in an exchange."""
+    try:
+        await siblings.serve_with_siblings(partial(_load, "worker", settings), settings)
+    except (StartupError, RankLostError) as error:
+        if lifeline:
+            lifeline.report(str(error))
+        else:
+            print(f"radixmesh: error: {error}", file=sys.stderr)
+        tracing.finish()
+        if isinstance(error, RankLostError):
+            os.kill(os.getpid(), signal.SIGKILL)  # Any other end counts as a crash.
         _exit(1)
 
 
@@ -65,7 +90,7 @@ async def _until_signal(
 ) -> NoReturn:
     loop = probes.loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
-    listed = bool(settings.redis_url) and not lifeline
+    listed = bool(settings.redis_url) and not (lifeline or settings.node_rank)
 
     # Not the loop's own signal handlers, which would not run while it is blocked.
     def stop(number: int, _: object) -> None:

@@ -13,14 +13,9 @@ class Foreign(NamedTuple):
 
 
 FOREIGN = [
-    Foreign(
-        "--tp-size --tensor-parallel-size --pp-size --pipeline-parallel-size --ep-size "
-        "--expert-parallel-size --attn-dp-size --nnodes",
-        "a model runs on one device",
-        "1",
-    ),
-    Foreign("--node-rank", "a model runs on one device", "0"),
-    Foreign("--dist-init-addr --enable-dp-attention", "a model runs on one device"),
+    Foreign("--pp-size --pipeline-parallel-size", "--tp-size divides a model, over nodes too", "1"),
+    Foreign("--moe-a2a-backend", "ranks gather rows and sum their experts' outputs", "none"),
+    Foreign("--disable-custom-all-reduce", "NCCL does every exchange", ""),
     Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
     Foreign("--kv-cache-dtype", "the KV pool follows --dtype", "auto"),
     Foreign("--quantization", "serve a 16-bit checkpoint"),

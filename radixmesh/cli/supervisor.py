@@ -39,17 +39,15 @@ def serve(settings: Settings) -> None:
     # There is nothing to clean up yet, and an exception would wait for the download's threads.
     for number in _stop_signals():
         signal.signal(number, lambda *_: os._exit(0))
-    _check_port(settings.host, settings.port, "--port")
-    _check_port(settings.host, settings.grpc_port, "--grpc-port")
+    if not settings.node_rank:
+        _check_port(settings.host, settings.port, "--port")
+        _check_port(settings.host, settings.grpc_port, "--grpc-port")
     if settings.tenants_file and not (settings.api_key or settings.admin_api_key):
         # We ask the gateway about its replicas, which only an admin may do.
         settings = dataclasses.replace(settings, api_key=secrets.token_urlsafe())
     with phase("find the model"):
         located = _locate(settings)
-    # A socket's path holds about 100 bytes, and commas separate addresses.
-    usual = tempfile.gettempdir()
-    parent = None if len(os.fsencode(usual)) < 60 and "," not in usual else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="radixmesh-", dir=parent) as folder:
+    with tempfile.TemporaryDirectory(prefix="radixmesh-", dir=layout.socket_parent()) as folder:
         supervisor = Supervisor(settings, folder, located)
         asyncio.run(supervisor.run(lambda: _announce(settings, time.monotonic() - began)))
 
@@ -88,6 +86,7 @@ class Supervisor:
         """At a first SIGTERM the gateway finishes its requests, while the rest are still kept."""
         gateway = self._children.get(self._places[-1].address)
         gentle = number == signal.SIGTERM and self._ready and not self._leaving
+        gentle &= not self._settings.node_rank
         if gentle and gateway and not gateway.ended.done():
             self._leaving = True
             gateway.send(signal.SIGTERM)
@@ -125,7 +124,7 @@ class Supervisor:
         replicas = {place.address for place in self._places if place.service == "detokenizer"}
         while not (
             all(child.has_started for child in self._children.values())
-            and await asyncio.to_thread(_is_ready, self._settings, replicas)
+            and (not replicas or await asyncio.to_thread(_is_ready, self._settings, replicas))
         ):
             await asyncio.sleep(_PROBE_SECONDS)
             if (now := time.monotonic()) - reported >= _PROGRESS_SECONDS:
@@ -201,6 +200,8 @@ def _is_ready(settings: Settings, replicas: set[str]) -> bool:
 
 
 def _announce(settings: Settings, seconds: float) -> None:
+    if node := settings.node_rank:
+        return print(f"Radixmesh is ready after {seconds:.1f} s, as node {node}", flush=True)
     host = _reachable(settings.host)
     url = f"{'https' if settings.ssl_certfile else 'http'}://{host_and_port(host, settings.port)}"
     print(

@@ -54,12 +54,15 @@ def decoder_capacity(settings: Settings, scope: Scope, dtype: torch.dtype) -> Ca
         num_slots=_slots(settings, scope.weights.device),
         max_feed_tokens=_feed_tokens(settings, scope.weights.device),
     )
-    budget = _budget(settings, scope, dtype)
+    (budget,) = scope.team.world.least(int(_budget(settings, scope, dtype)))
     # Unless told otherwise, a CPU's pools leave most of a large memory alone.
     modest = not (on_gpu or settings.mem_fraction_static)
     usual = min(budget, _CPU_POOL_BYTES) if modest else budget
     divide(capacity, settings, scope.caches, dtype, scope.context, Budget(budget, usual, modest))
-    return capacity
+    # Ranks that hold unequal shares of a cache come to unequal sizes.
+    sizes = [field.name for field, _ in capacity.ListFields()]
+    least = scope.team.world.least(*(getattr(capacity, name) for name in sizes))
+    return Capacity(**dict(zip(sizes, least, strict=True)))  # type: ignore[arg-type]
 
 
 def _budget(settings: Settings, scope: Scope, dtype: torch.dtype) -> float:
@@ -67,9 +70,10 @@ def _budget(settings: Settings, scope: Scope, dtype: torch.dtype) -> float:
     device, fraction = scope.weights.device, settings.mem_fraction_static
     if device.type != "cuda":
         memory = psutil.virtual_memory()
+        total, free = memory.total / scope.team.on_node, memory.available / scope.team.on_node
         if not fraction:
-            return memory.available / 2
-        return min(fraction * memory.total - psutil.Process().memory_info().rss, memory.available)
+            return free / 2
+        return min(fraction * total - psutil.Process().memory_info().rss, free)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     ours = torch.cuda.memory_reserved()
@@ -78,5 +82,6 @@ def _budget(settings: Settings, scope: Scope, dtype: torch.dtype) -> float:
     if fraction:
         return fraction * usable - ours
     slots = _slots(settings, device)
-    step = _step_bytes(scope.config, _feed_tokens(settings, device) + slots, slots, dtype)
+    rows = (_feed_tokens(settings, device) + slots) * scope.team.across.size
+    step = _step_bytes(scope.config, rows, slots, dtype)
     return min(_GPU_MEMORY_FRACTION * usable, usable - step) - ours

@@ -14,6 +14,7 @@ from torch import Tensor
 from radixmesh.arrays import Ints, pack
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.worker_pb2 import Plan
+from radixmesh.ranks import Seat
 from radixmesh.services.worker.backends import Backend, Edit, Masks, Sampled, States, Wrap
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.layers import Embedding, Linear, Model, Norm, Ops, Residual
@@ -49,7 +50,8 @@ class DumpingBackend:
         self._last_tokens = np.zeros(num_slots, np.int32)
         self._passes = count()
         root = Path(settings.debug_tensor_dump_output_folder or "").expanduser()
-        self._folder = root / f"TP0_PP0_Rank0_pid{os.getpid()}"
+        rank = Seat.of(settings).rank
+        self._folder = root / f"TP{rank}_PP0_Rank{rank}_pid{os.getpid()}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -15,8 +15,11 @@ from radixmesh.services.worker.caches import StatePool
 from radixmesh.services.worker.generation import Generator
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.guides.turn import Turn
-from radixmesh.services.worker.slots import NO_JUMPS, Slots, Step
+from radixmesh.services.worker.slots import NO_JUMPS, Jumps, Slots, Step
 from radixmesh.services.worker.transfers import Delivery
+
+UNANSWERED = 2**64 - 1
+"""The number of a step that no scheduler has planned."""
 
 
 class _Mark:
@@ -72,6 +75,8 @@ class Engine:
     ) -> None:
         self._states = states
         self.guides = guides
+        self.relay: Callable[[Plan, Jumps], None] | None = None
+        """Has other ranks launch the same."""
         self.unfinished: tuple[_Flight, Turn, Callable[[], list[Delivery]]] | None = None
         """A step whose head waits for `finish`. No other may be launched before."""
         self.info, self.capacity, self.backend = info, capacity, runner.backend
@@ -94,15 +99,20 @@ class Engine:
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""
         self._flights.clear()
+        if self.relay:  # They have launched the whole step.
+            self.finish()
+            self._flights.clear()
         self.unfinished = None
         if self.guides:
             self.guides.reset()
 
     @torch.inference_mode()
-    def launch(self, plan: Plan) -> None:
+    def launch(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> None:
         guides = self.guides if self.guides and self.guides.prepared else None
-        jumps = guides.begin(plan) if guides else NO_JUMPS
+        jumps = guides.begin(plan) if guides else jumps
         step = self._slots.apply(plan, jumps)
+        if self.relay:
+            self.relay(plan, jumps)
         began = _Mark(self._stream)
         for admission in step.admissions:
             self._runner.admit(admission)
@@ -134,7 +144,8 @@ class Engine:
         """The results of the steps that have ended. Never waits."""
         results = []
         while self._flights and self._flights[0].ended.reached():
-            results.append(self._result(self._flights.popleft()))
+            if (result := self._result(self._flights.popleft())).step != UNANSWERED:
+                results.append(result)
         return results
 
     def _result(self, flight: _Flight) -> Result:

@@ -35,6 +35,9 @@ def each(layers: Sequence[Layer]) -> Iterator[Layer]:
 class Embedding:
     weight: Tensor
     scale: float = 1
+    first: int = 0
+    summed: Group | None = None
+    """The ranks that each hold some of the tokens, if there are several. Ours begin at `first`."""
 
 
 @dataclass

@@ -21,6 +21,7 @@ from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.dump import DumpingBackend
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.generation import Generator
+from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.guides.library import Library
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.layers import Model
@@ -28,6 +29,7 @@ from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
 from radixmesh.services.worker.pools import summarize
+from radixmesh.services.worker.ranks import checks
 from radixmesh.services.worker.rope import longest_context
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def load_engine(settings: Settings) -> Engine:
+def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     # The config comes first, so that an unsupported model fails before its weights download.
     folder = locate(settings.model_path, settings.revision, weights=False)
     config = read_config(folder)
@@ -51,27 +53,30 @@ def load_engine(settings: Settings) -> Engine:
         pooling = read_embedder(folder, causal)
     if pooling and not causal:
         return _load_encoder(settings, config, family, pooling)
-    return _load_decoder(settings, config, family, pooling)
+    return _load_decoder(settings, config, family, pooling, team or Team())
 
 
 def _load_decoder(
-    settings: Settings, config: ModelConfig, family: str, pooling: Pooling | None
+    settings: Settings, config: ModelConfig, family: str, pooling: Pooling | None, team: Team
 ) -> Engine:
-    device = _device(settings)
+    device = choose_device(settings)
     uses_kernels = _uses_kernels(settings, device)
     dtype = _dtype(settings, config, device)
     context = _context_length(settings, longest_context(config), pooling)
     with phase("load weights"):
         weights = _weights(settings, device, dtype)
+        checks.same_weights(team, weights)
         head = _decoder_head(config, weights, pooling) if pooling else None
         # A model that pools never uses its output weights, and may have none.
         built = config.with_values(tie_word_embeddings=True) if pooling else config
-        scope = Scope(built, weights, context)
+        scope = Scope(built, weights, context, team.replica, team)
         model = DECODERS[family].build(scope)
+    checks.suits_model(team, model, scope.caches)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
     capacity = decoder_capacity(settings, scope, kv_dtype)
     states = allocate(scope.caches, capacity, device, kv_dtype, uses_kernels)
-    pool = Pool(scope.caches, capacity, context, device, kv_dtype)
+    vocabulary = Vocabulary(team.replica, config.vocab_size) if team.replica.handle else None
+    pool = Pool(scope.caches, capacity, context, device, kv_dtype, team, vocabulary)
     info = _describe(settings, config, pooling, weights, context)
     held = sum(cache.tensor.nbytes for cache in scope.caches)
     log.info(
@@ -85,6 +90,8 @@ def _load_decoder(
     if head:
         return Engine(Pooler(backend, head, capacity.num_slots), info, capacity, states=states)
     generator = Generator(backend, capacity.num_slots, config.vocab_size, device)
+    if team.replica.rank:
+        return Engine(generator, info, capacity, states=states)
     with phase("load vocabulary"):
         guides = Guides(Library(settings, info), info, capacity)
     return Engine(generator, info, capacity, guides, states)
@@ -121,11 +128,13 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
     }.items():
         if given:
             raise StartupError(f"{flag}: an encoder runs in plain torch, and keeps no KV")
+    if settings.tp_size > 1:
+        raise StartupError("--tp-size: an encoder runs on one device; --dp-size runs several")
     if settings.debug_tensor_dump_output_folder:
         raise StartupError(
             "--debug-tensor-dump-output-folder: only a decoder's steps can be dumped"
         )
-    device = _device(settings)
+    device = choose_device(settings)
     automatic = "float16" if device.type == "cuda" else "float32"
     dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
     with phase("load weights"):
@@ -170,7 +179,7 @@ def _describe(
     return info
 
 
-def _device(settings: Settings) -> torch.device:
+def choose_device(settings: Settings) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda: torch finds no GPU")
     return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")

@@ -44,6 +44,8 @@ class Profiler:
         self._root = Path(folder or state_folder() / "profiles").expanduser()
         self.wanted: pb.Profile | None = None
         """Set until the profile stops. Meanwhile use `launch`, and `follow` each turn."""
+        self.refusal = ""
+        """Why there can be none."""
         self._path = Path()
         self._steps = 0
         """Recorded so far; negative before the first."""
@@ -95,8 +97,8 @@ class Profiler:
             reply(error=error)
 
     async def _start(self, wanted: pb.Profile, outbox: Outbox[Results]) -> None:
-        if self.wanted:
-            raise ProfileError("a profile is being taken: stop it first")
+        if self.wanted or self.refusal:
+            raise ProfileError(self.refusal or "a profile is being taken: stop it first")
         on_gpu = self._engine.info.device == "cuda"
         if not ("CPU" in wanted.activities or (on_gpu and "GPU" in wanted.activities)):
             raise ProfileError("activities must hold CPU" + " or GPU" * on_gpu)

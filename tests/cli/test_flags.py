@@ -112,7 +112,7 @@ def test_bad_combinations(arguments, cause):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("serve m --tp 2", "--tp-size can only be 1: a model runs on one device"),
+        ("serve m --pp 2", "--pp-size can only be 1: --tp-size divides a model"),
         ("serve m --context_length 2", "did you mean --context-length?"),
         ("serve m --worker-address a:1", "--worker-address"),
         ("run scheduler --dtype float32", "--dtype"),

@@ -91,7 +91,7 @@ def test_the_command_line_overrides_the_config_and_a_service_takes_its_part(conf
         ("\nport: 0", "line 2: .*--port: must be a port"),
         ("port: [1]", "--port takes one value"),
         ("disable-radix-cache: maybe", "true or false"),
-        ("tp-size: 2", "--tp-size can only be 1"),
+        ("pp-size: 2", "--pp-size can only be 1"),
         ("lora-paths: [a, b]", "--lora-paths is not supported: merge"),
         ("colour: false", "--colour is not supported"),
         ("config: other.yaml", "--config is not supported"),

@@ -1,7 +1,7 @@
 """A backend runs steps: with Triton kernels and CUDA graphs, or in plain torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.layers import Cache, Ops
 from radixmesh.services.worker.slots import Step
 
@@ -23,6 +24,9 @@ class Pool:
     device: torch.device
     dtype: torch.dtype
     """Of activations too."""
+    team: Team = field(default_factory=Team)
+    vocabulary: Vocabulary | None = None
+    """If ranks divide the head. The first one's draws then count for all."""
 
 
 @dataclass

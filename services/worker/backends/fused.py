@@ -7,6 +7,7 @@ each size is a graph.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -22,6 +23,7 @@ from radixmesh.kernels.masks import mask
 from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.description import Size
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
+from radixmesh.services.worker.backends.items import Items
 from radixmesh.services.worker.backends.lanes import Lane
 from radixmesh.services.worker.layers import Model, Ops, Sight
 from radixmesh.services.worker.slots import Step
@@ -49,7 +51,8 @@ class FusedBackend:
     def __init__(self, model: Model, pool: Pool, graph_rows: float) -> None:
         slots = pool.capacity.num_slots
         self.asynchronous = pool.device.type == "cuda"
-        self._model = model
+        self._model, self._team, self._vocabulary = model, pool.team, pool.vocabulary
+        self._in_lockstep = bool(pool.team.across.handle)
         self._span_buckets = _buckets(slots)
         self._row_buckets = _buckets(pool.capacity.max_feed_tokens + slots)
         largest = self._size(self._row_buckets[-1], True)
@@ -63,9 +66,10 @@ class FusedBackend:
         self._last_tokens = ints(slots + 1)  # Padding samples into the last one.
         self._tokens = ints(spans)
         self._hidden = ints(spans, model.head.weight.shape[1], dtype=pool.dtype)
-        self._logits = self._hidden.new_empty(spans, len(model.head.weight))
+        vocabulary = pool.vocabulary.size if pool.vocabulary else len(model.head.weight)
+        self._logits = self._hidden.new_empty(spans, vocabulary)
         self._mask_codes = ints(spans).fill_(UNMASKED)
-        self._mask_bits = ints(slots, -(-len(model.head.weight) // 32))
+        self._mask_bits = ints(slots, -(-vocabulary // 32))
         self._last: tuple[Size, Ints] | None = None
         self._graphs: dict[Size | _Head, torch.cuda.CUDAGraph] = {}
         try:
@@ -79,12 +83,14 @@ class FusedBackend:
             raise StartupError(f"the GPU has no memory left for a step: {advice}") from error
 
     def forward(self, step: Step, wrap: Wrap | None = None) -> States:
-        if self._last and step.streak % _DIVIDE_EVERY:
+        if self._last and step.streak % _DIVIDE_EVERY and not self._in_lockstep:
             for lane in self._lanes.values():
                 lane.advance(step)
         else:
             items = self._lead.divider.divide(step)
             padded = self._size(len(step.tokens), len(items.wide) > 0, items.short)
+            if self._in_lockstep:
+                items, padded, wrap = self._agree(step, items, padded, wrap)
             self._lead.describe(step, items, padded)
             for lane in self._others:
                 lane.describe(step, lane.divider.divide(step, items), padded)
@@ -104,10 +110,15 @@ class FusedBackend:
         spans = _round_up(len(step.slots), self._span_buckets)
         if masked := masks is not None:
             self._upload_masks(masks, spans)
+        if self._vocabulary:
+            # Outside the graph: only the first rank has masks, and NCCL needs all to launch alike.
+            self._logits[:spans] = self._vocabulary.join(self._own_logits(spans))
         if not edit and (graph := self._graphs.get((spans, masked))):
             graph.replay()
         else:
             self._head(spans, masked, edit)
+        if self._vocabulary:
+            self._vocabulary.group.broadcast(self._last_tokens)
         return Sampled(self._logits, self._tokens)
 
     def mask(self, scores: torch.Tensor, masks: Masks) -> None:
@@ -115,7 +126,22 @@ class FusedBackend:
         mask(scores, self._mask_codes, self._mask_bits)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
+        logits = torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
+        return self._vocabulary.join(logits) if self._vocabulary else logits
+
+    def _own_logits(self, spans: int) -> torch.Tensor:
+        head = self._model.head
+        return apply(self._hidden.new_empty(spans, head.outputs), self._hidden[:spans], head)
+
+    def _agree(
+        self, step: Step, items: Items, size: Size, wrap: Wrap | None
+    ) -> tuple[Items, Size, Wrap | None]:
+        """Replicas that share experts must all replay the same graph, or none."""
+        rows, wide, short, eager = self._team.across.most(size.rows, *size[2:], bool(wrap))
+        size = self._size(rows, bool(wide), bool(short and not wide))
+        if items.short != size.short:
+            items = self._lead.divider.divide(step, replace(items, short=size.short))
+        return items, size, wrap or (_unwrapped if eager else None)
 
     def _size(self, rows: int, wide: bool, short: bool = False) -> Size:
         rows = _round_up(rows, self._row_buckets)
@@ -129,6 +155,7 @@ class FusedBackend:
 
     def _trunk(self, size: Size, wrap: Callable[[Ops], Ops] = lambda ops: ops) -> None:
         at, words = self._lead.layout(size), self._lead.words
+        self._team.rows = size.rows
         ops = FusedOps(
             self._last_tokens,
             tokens=words[at.tokens :][: size.rows],
@@ -141,7 +168,9 @@ class FusedBackend:
         self._model.forward(wrap(ops))
 
     def _head(self, spans: int, masked: bool, edit: Edit | None = None) -> None:
-        logits = apply(self._logits[:spans], self._hidden[:spans], self._model.head)
+        logits = self._logits[:spans]
+        if not self._vocabulary:
+            apply(logits, self._hidden[:spans], self._model.head)
         if masked:
             mask(logits, self._mask_codes, self._mask_bits)
         draws = self._lead.words[self._lead.layout(Size(1, 1, False)).draws :]
@@ -182,10 +211,16 @@ class FusedBackend:
                     prepare(
                         (size.spans, masked), size.rows, partial(self._head, size.spans, masked)
                     )
+            for spans in self._span_buckets if self._vocabulary else ():
+                self._own_logits(spans)
             self._head(1, False, lambda logits: Scores(logits.float()))
             mask(self._logits[:1].float(), self._mask_codes, self._mask_bits)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+
+def _unwrapped(ops: Ops, places: Ints) -> Ops:
+    return ops
 
 
 def _round_up(count: int, buckets: list[int]) -> int:

@@ -34,7 +34,8 @@ class FusedOps:
 
     def embed(self, embedding: Embedding) -> Residual:
         table, scale = embedding.weight, embedding.scale
-        return Residual(rowwise.embed(table, self.tokens, self.last_tokens, scale))
+        rows = rowwise.embed(table, self.tokens, self.last_tokens, scale, embedding.first)
+        return Residual(embedding.summed.sum(rows) if embedding.summed else rows)
 
     def norm(self, stream: Residual, norm: Norm) -> Tensor:
         return _normalize(torch.empty_like(stream.value), stream, norm)

@@ -58,6 +58,8 @@ class PlainBackend:
         tokens = step.tokens.copy()
         tokens[tokens < 0] = self._last_tokens[~tokens[tokens < 0]]
         rows = np.arange(len(step.slots), dtype=np.int32)
+        if (team := self._pool.team).across.handle:
+            (team.rows,) = team.across.most(len(tokens))
         # Else torch searches each packed weight for overrides, which takes as long as a product.
         with torch._C.DisableTorchFunction():
             ops: Ops = PlainOps(step, tokens, self._pool)
@@ -74,6 +76,8 @@ class PlainBackend:
             draws = draws.copy()
             draws["top_p"] /= scores.kept.cpu().numpy()
         tokens = reference.sample(scores.values, draws)
+        if self._pool.vocabulary:
+            self._pool.vocabulary.group.broadcast(tokens)
         self._last_tokens[step.slots] = tokens.cpu().numpy()
         return Sampled(logits, tokens)
 
@@ -81,7 +85,8 @@ class PlainBackend:
         reference.mask(scores, masks.codes, masks.bits.numpy())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return apply(hidden, self._model.head)
+        logits, vocabulary = apply(hidden, self._model.head), self._pool.vocabulary
+        return vocabulary.join(logits).contiguous() if vocabulary else logits
 
 
 class PlainOps:
@@ -100,7 +105,13 @@ class PlainOps:
         return self._prepared[key]  # type: ignore[no-any-return]
 
     def embed(self, embedding: Embedding) -> Residual:
-        rows = embedding.weight[self._tokens].to(self.pool.dtype)
+        if embedding.summed:
+            tokens = self._tokens - embedding.first
+            nearest = tokens.clamp(0, len(embedding.weight) - 1)
+            rows = embedding.weight[nearest].to(self.pool.dtype)
+            embedding.summed.sum(rows.masked_fill_((tokens != nearest)[:, None], 0))
+        else:
+            rows = embedding.weight[self._tokens].to(self.pool.dtype)
         return Residual(rows if embedding.scale == 1 else rows * embedding.scale)
 
     def norm(self, stream: Residual, norm: Norm) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from radixmesh.services.worker.group import Vocabulary
 from radixmesh.services.worker.layers import Embedding, Linear, Norm, Ops, Residual, each
 from radixmesh.services.worker.parts.scope import Scope
 
@@ -48,13 +49,15 @@ class Decoder:
         config = scope.config
         config.require(is_causal=True)
         shape = config.vocab_size, config.hidden_size
-        table = scope.load(scope.view(f"{embedding}.weight", *shape))
-        self.embedding, self.norm = Embedding(table, embedding_scale), norm
+        group, own = scope.group, Vocabulary(scope.group, config.vocab_size).own
+        table = scope.load(scope.view(f"{embedding}.weight", *shape)[own])
+        self.embedding = Embedding(table, embedding_scale, own.start, group.handle and group)
+        self.norm = norm
         self.layers = [layer(scope / layers / index, index) for index in range(config.num_layers)]
         if config.tied:
             self.head = Linear(table if logit_scale == 1 else table * logit_scale)
         else:
-            self.head = scope.linear(scope.matrix(head, *shape) * logit_scale)
+            self.head = scope.linear(scope.matrix(head, *shape)[own] * logit_scale)
         scope.weights.finish(f"*{head}.weight", "*rotary_emb.inv_freq", *spare)
         mixers = [branch for branches in self.layers for branch in branches if branch.mixes_tokens]
         self._last_mixer = id(mixers[-1])

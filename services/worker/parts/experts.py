@@ -9,7 +9,9 @@ from torch import Tensor
 from radixmesh.errors import StartupError
 from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.mixtures import Activation, Choice, Routes
+from radixmesh.services.worker.group import ALONE
 from radixmesh.services.worker.layers import Linear, Norm, Ops, Residual, Stack
+from radixmesh.services.worker.parts import spreading
 from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.matrix import Matrix, read_into
 from radixmesh.services.worker.parts.scope import Scope
@@ -107,18 +109,27 @@ class Mixture(Branch):
         if preferences is not None:
             preferences = scope.load(preferences, torch.float32)
         self.router = Router(scope.linear(router), choice, preferences)
-        own = scope.group.share(len(experts[0][0]), "expert columns")
-        self.experts = load_experts(scope, experts, activation, slice(0, len(experts)), own)
-        self.shared = Shared(scope, shared, activation.gate, shared_gate) if shared else None
+        held, own = spreading.share(scope.team, len(experts), len(experts[0][0]))
+        self.experts = load_experts(scope, experts, activation, held, own)
+        self.spread = scope.team if spreading.is_spread(scope.team) else None
+        sharers = replace(scope, group=ALONE) if self.spread else scope
+        self.shared = Shared(sharers, shared, activation.gate, shared_gate) if shared else None
         self.narrow = self.widen = None
         if latent:
-            widen = replace(latent[1], bias=None) if scope.group.rank else latent[1]
+            widen = replace(latent[1], bias=None) if scope.team.world.rank else latent[1]
             self.narrow, self.widen = scope.linear(latent[0]), scope.linear(widen)
 
     def begin(self, ops: Ops, stream: Residual) -> Tensor:
         routes = ops.route(stream, self.norm, self.router)
-        if self.group.size > 1 or self.post_norm:
-            shared = self.shared and ops.linear(self.shared.begin(ops, routes.x), self.shared.down)
+        if team := self.spread:
+            total = self.routed(ops, spreading.gather(team, routes), None)
+            wait = team.world.start_sum(total)
+            shared = self.shared and self.shared.run(ops, routes.x)
+            wait()
+            own = total[team.across.rank * team.rows :][: len(routes.x)]
+            return own if shared is None else shared.add_(own)
+        if self.group.handle or self.post_norm:
+            shared = self.shared and self.shared.run(ops, routes.x)
             return self.group.sum(self.routed(ops, routes, shared))
         if self.shared:
             ops.accumulate(stream, self.shared.begin(ops, routes.x), self.shared.down)
@@ -152,6 +163,9 @@ class Shared:
         y = ops.linear(x, self.up)
         y = y if self.up.gate else y.relu_().square_()
         return y.mul_(ops.linear(x, self.weight).sigmoid_()) if self.weight else y
+
+    def run(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(self.begin(ops, x), self.down)
 
 
 def load_experts(

@@ -8,7 +8,7 @@ from torch import Tensor
 from radixmesh.errors import StartupError
 from radixmesh.kernels.gates import Gate
 from radixmesh.services.worker.config import ModelConfig
-from radixmesh.services.worker.group import ALONE, Group
+from radixmesh.services.worker.group import ALONE, Group, Team
 from radixmesh.services.worker.layers import Cache, Linear, Norm
 from radixmesh.services.worker.parts.matrix import Matrix, read_into
 from radixmesh.services.worker.rope import Rope, rope_table
@@ -32,6 +32,8 @@ class Scope:
     context: int
     """The most tokens in a sequence."""
     group: Group = ALONE
+    team: Team = field(default_factory=Team)
+    """Its `replica` is `group`."""
     prefix: str = ""
     caches: list[Cache] = field(default_factory=list)
     """Of the whole model."""
@@ -74,7 +76,7 @@ class Scope:
     def summed(self, matrix: Matrix, inputs: slice) -> Linear:
         """A product of which this rank has only some inputs."""
         linear = self.linear(matrix.inputs(inputs))
-        return replace(linear, summed=self.group if self.group.size > 1 else None)
+        return replace(linear, summed=self.group if self.group.handle else None)
 
     def gate(self, key: str = "hidden_act", default: str = "silu") -> Gate:
         if (name := self.config.text(key, default)) not in _GATES:

@@ -1,0 +1,141 @@
+"""What the nodes must agree on, and the groups of torch.distributed."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import distributed
+
+from radixmesh import __version__, ranks
+from radixmesh.checkpoint import locate, read_json
+from radixmesh.errors import StartupError
+from radixmesh.ranks import Seat
+from radixmesh.services.worker.group import Group, Team
+from radixmesh.services.worker.loading import choose_device
+from radixmesh.settings import SECRETS, Settings
+
+SHARE_GPU = "RADIXMESH_RANKS_SHARE_GPU"
+"""For tests: with this variable, all ranks use the first GPU, and gloo in place of NCCL."""
+
+_NEVER = timedelta(days=3650)
+"""A rank waits for its next plan in a collective. Freezes are noticed in other ways."""
+
+_OWN_FLAGS = {
+    *("model_path", "revision", "tokenizer_path", "node_rank", "dist_init_addr", "replica"),
+    *("worker_address", "metrics_address", "freeze_timeout", "mem_fraction_static"),
+    *("log_level", "log_format", "enable_trace", "otlp_traces_endpoint", "profile_dir"),
+    *SECRETS,
+}
+"""Those of a worker in which nodes may differ. Any other must be the same."""
+
+
+def facts(settings: Settings) -> dict[str, str]:
+    """The weights are compared later, since they may have to be downloaded."""
+    config = read_json(
+        locate(settings.model_path, settings.revision, weights=False) / "config.json"
+    )
+    found = {
+        "Radixmesh's version": __version__,
+        "torch's version": str(torch.__version__),
+        "the model's config.json": hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12],
+        "the kind of device": choose_device(settings).type,
+    }
+    for field in dataclasses.fields(settings):
+        if "worker" in field.metadata["flag"].services and field.name not in _OWN_FLAGS:
+            value = getattr(settings, field.name)
+            found["--" + field.name.replace("_", "-")] = "unset" if value is None else str(value)
+    return found
+
+
+def take_device(settings: Settings, seat: Seat) -> None:
+    """Each thread that uses the GPU must call this."""
+    if choose_device(settings).type == "cuda" and SHARE_GPU not in os.environ:
+        if (count := torch.cuda.device_count()) < seat.on_node:
+            raise StartupError(
+                f"--tp-size {settings.tp_size} needs {seat.on_node} GPUs on this node, "
+                f"and there are {count}"
+            )
+        torch.cuda.set_device(seat.local)
+
+
+def own_host(settings: Settings) -> str:
+    """This node's address on the way to node 0."""
+    host, port = _host_and_port(settings.dist_init_addr or "127.0.0.1:1")
+    try:
+        family, kind, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This sends nothing.
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot reach --dist-init-addr {host}: {error}") from error
+
+
+def open_port(host: str) -> socket.socket:
+    """Any that is free."""
+    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family)
+
+
+def open_store(settings: Settings, port: int | None) -> distributed.Store:
+    """Where torch's ranks find each other. Without a `port`, this is rank 0."""
+    if not settings.dist_init_addr:
+        return distributed.FileStore(f"{os.environ[ranks.FOLDER]}/store")
+    host, _ = _host_and_port(settings.dist_init_addr)
+    if port is not None:
+        return distributed.TCPStore(host, port, timeout=_NEVER)
+    try:
+        listener = open_port(host)  # torch would listen on every interface.
+    except OSError as error:
+        raise StartupError(f"--dist-init-addr must be an address of node 0: {error}") from error
+    port, own = listener.getsockname()[1], listener.detach()
+    return distributed.TCPStore(host, port, None, True, _NEVER, False, master_listen_fd=own)
+
+
+def form_team(settings: Settings, seat: Seat, store: distributed.Store) -> Team:
+    """Returns once every rank has called it."""
+    _choose_interface(settings)
+    device, size = choose_device(settings), settings.tp_size
+    backend = "gloo"
+    if device.type == "cuda" and SHARE_GPU not in os.environ:
+        backend = "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend, None, _NEVER, size, seat.rank, store)
+    world = Group(seat.rank, size, distributed.group.WORLD)
+
+    def own_group(members: list[range]) -> Group:
+        """All ranks must make all groups."""
+        if len(members) == size:
+            return Group()
+        made = [(one, distributed.new_group(list(one), _NEVER)) for one in members]
+        one, handle = next(each for each in made if seat.rank in each[0])
+        return Group(one.index(seat.rank), len(one), handle)
+
+    team = Team(world, world, expert_groups=settings.ep_size, on_node=seat.on_node)
+    width = seat.in_replica
+    if width < size:
+        team.replica = own_group([range(first, first + width) for first in range(0, size, width)])
+        team.across = own_group([range(first, size, width) for first in range(width)])
+        team.votes = own_group([range(first, size, width) for first in range(width)])
+    # NCCL connects in a group's first collective, which takes memory and cannot be captured.
+    for group in world, team.replica, team.across:
+        group.gather(group.broadcast(group.sum(torch.zeros(1, device=device))))
+    return team
+
+
+def _choose_interface(settings: Settings) -> None:
+    """Else gloo listens where the host's name leads, and NCCL on any interface but loopback."""
+    host = own_host(settings)
+    for name, addresses in psutil.net_if_addrs().items():
+        if host in (each.address.partition("%")[0] for each in addresses):
+            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+                if settings.nnodes == 1 or variable not in os.environ:
+                    os.environ[variable] = name
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)

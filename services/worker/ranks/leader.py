@@ -1,0 +1,22 @@
+"""The link of a rank that leads others."""
+
+import asyncio
+
+from radixmesh.links import Outbox
+from radixmesh.mesh.v1.worker_pb2 import Fault, Results
+from radixmesh.ranks import RankLostError
+from radixmesh.services.worker.faults import FaultError
+from radixmesh.services.worker.link import Worker
+
+LOSS_SECONDS = 0.3
+"""After an exchange has failed, word of the cause gets so long to arrive."""
+
+
+class Leader(Worker):
+    def _lack_memory(self, fault: Fault, outbox: Outbox[Results]) -> None:
+        """The others wait in the middle of the step, so all must start again."""
+        self._fail(FaultError(fault))
+
+    def _fail(self, error: Exception) -> None:
+        patience = LOSS_SECONDS if isinstance(error, RankLostError) else 0
+        asyncio.get_running_loop().call_later(patience, super()._fail, error)

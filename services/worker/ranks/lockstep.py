@@ -1,0 +1,140 @@
+"""Data-parallel attention: replicas that share their experts, and so must take steps together.
+
+Each has a scheduler of its own, which knows nothing of this. Before a step the replicas vote, and
+if any has a plan, those without one run a filler: one token, in a slot and a page that they have
+kept from their schedulers.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, suppress
+
+from radixmesh.arrays import pack
+from radixmesh.errors import StartupError
+from radixmesh.links import Outbox, until_first_ends
+from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.mesh.v1.worker_pb2 import Plan, Results
+from radixmesh.services.worker.engine import UNANSWERED, Engine
+from radixmesh.services.worker.group import Group
+from radixmesh.services.worker.link import PlanQueue
+from radixmesh.services.worker.ranks.leader import Leader
+
+_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.001, 0.01
+"""Between votes that nobody wins: within a second of a step, and after that."""
+
+
+class Turns:
+    """In place of a replica's queue of plans. A turn that is due outlives an epoch."""
+
+    def __init__(self, leaders: Group, filler: Plan) -> None:
+        self._leaders, self._filler = leaders, filler
+        self._own: asyncio.Queue[Plan] = asyncio.Queue()
+        self._arrived, self._due, self._taken = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def clear(self) -> None:
+        self._own = asyncio.Queue()
+
+    def put_nowait(self, plan: Plan) -> None:
+        self._own.put_nowait(plan)
+        self._arrived.set()
+
+    def qsize(self) -> int:
+        return self._due.is_set()
+
+    async def get(self) -> Plan:
+        await self._due.wait()
+        self._due.clear()
+        self._taken.set()
+        return self._filler if self._own.empty() else self._own.get_nowait()
+
+    async def vote(self) -> None:
+        thread, last = ThreadPoolExecutor(1, "votes"), 0.0
+        while True:
+            self._arrived.clear()
+            (nobody,) = await asyncio.wrap_future(
+                thread.submit(self._leaders.least, self._own.empty())
+            )
+            if nobody:
+                pause = _PAUSE_SECONDS if time.monotonic() < last + 1 else _IDLE_PAUSE_SECONDS
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._arrived.wait(), pause)
+            else:
+                self._taken.clear()
+                self._due.set()
+                await self._taken.wait()
+                last = time.monotonic()
+
+
+class Lockstep(Leader):
+    def __init__(
+        self, leaders: Group, engine: Engine, thread: ThreadPoolExecutor, profiles: str | None
+    ) -> None:
+        super().__init__(engine, thread, profiles)
+        engine.capacity, filler = reserve_filler(engine.capacity)
+        self._turns = Turns(leaders, filler)
+        self._profiler.refusal = "a profile would hold up the other replicas of --attn-dp-size"
+        # A request of any replica may have caused the crash.
+        self._follows_crash = False
+
+    async def run(self, freeze_seconds: float, *jobs: Awaitable[None]) -> None:
+        await super().run(freeze_seconds, self._vote(), self._stand_in(), *jobs)
+
+    def _new_queue(self) -> PlanQueue:
+        self._turns.clear()
+        return self._turns
+
+    async def _vote(self) -> None:
+        try:
+            await self._turns.vote()
+        except Exception as error:
+            self._fail(error)
+        await asyncio.Future()
+
+    async def _stand_in(self) -> None:
+        """Between epochs, so that a replica without a scheduler holds up no other."""
+        while True:
+            async with self._epoch:
+                self._superseded = superseded = asyncio.Event()
+                await asyncio.wrap_future(self._thread.submit(self._engine.reset))
+                await until_first_ends(
+                    self._drive(self._new_queue(), Outbox[Results]()), superseded.wait()
+                )
+            await asyncio.sleep(0.01)
+
+
+def reserve_filler(whole: Capacity) -> tuple[Capacity, Plan]:
+    """What is left for the scheduler, and the plan."""
+    if min(whole.num_slots, whole.num_pages) < 2:
+        raise StartupError(
+            "--attn-dp-size keeps a slot and a page for itself: "
+            "raise --max-running-requests or --max-total-tokens"
+        )
+    left = Capacity()
+    left.CopyFrom(whole)
+    left.num_slots, left.num_pages = slot, page = whole.num_slots - 1, whole.num_pages - 1
+    plan = Plan(step=UNANSWERED, spans=pack([slot, 0, 1, 0]), tokens=pack([0]))
+    plan.admissions.add(slot=slot).sampling.top_p = 1
+    plan.page_writes = pack([slot, 0, page])
+    return left, plan
+
+
+@asynccontextmanager
+async def forward(socket: str, address: str) -> AsyncIterator[None]:
+    """All schedulers run on node 0. This joins one's socket to its rank on another node."""
+    host, _, port = address.rpartition(":")
+
+    async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while data := await reader.read(1 << 20):
+            writer.write(data)
+            await writer.drain()
+
+    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError), closing(writer):
+            answers, far = await asyncio.open_connection(host.strip("[]"), int(port))
+            with closing(far):
+                await until_first_ends(copy(reader, far), copy(answers, writer))
+
+    with closing(await asyncio.start_unix_server(join, socket.removeprefix("unix:"))):
+        yield

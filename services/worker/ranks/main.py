@@ -1,0 +1,91 @@
+"""One rank's life: meet the others, load its part, then lead a replica or follow."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import TypeVar
+
+from torch import distributed
+
+from radixmesh import ranks
+from radixmesh.links import until_first_ends
+from radixmesh.mesh.v1.ranks_pb2 import Word
+from radixmesh.ranks import RankLostError, Seat
+from radixmesh.services.worker.dump import feed_file
+from radixmesh.services.worker.engine import Engine
+from radixmesh.services.worker.group import Group, Team
+from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.ranks import joining, relay
+from radixmesh.services.worker.ranks.leader import LOSS_SECONDS, Leader
+from radixmesh.services.worker.ranks.lockstep import Lockstep, forward
+from radixmesh.services.worker.ranks.meeting import Meeting
+from radixmesh.settings import Settings, host_and_port
+from radixmesh.startup import freeze_heap, phase
+
+T = TypeVar("T")
+
+
+async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
+    seat, greeting = Seat.of(settings), Word()
+    joining.take_device(settings, seat)
+    await asyncio.wrap_future(thread.submit(joining.take_device, settings, seat))
+    meeting = Meeting(seat, settings, joining.facts(settings))
+    addresses = settings.worker_address.split(",")
+    store = None if seat.rank else joining.open_store(settings, None)
+    if isinstance(store, distributed.TCPStore):
+        greeting.store_port = store.port
+    if seat.leads and settings.node_rank:
+        with joining.open_port(host := joining.own_host(settings)) as probe:
+            greeting.address = host_and_port(host, probe.getsockname()[1])
+    settings = dataclasses.replace(settings, worker_address=greeting.address or addresses[0])
+
+    async def do(work: Callable[[], T]) -> T:
+        """In the engine's thread, for as long as all ranks live."""
+        job = asyncio.wrap_future(thread.submit(work))
+        try:
+            await until_first_ends(job, meeting.watch())
+        except RankLostError:
+            await until_first_ends(meeting.watch(), asyncio.sleep(LOSS_SECONDS))
+            raise
+        return job.result()
+
+    place = settings.dist_init_addr or f"unix:{os.environ[ranks.FOLDER]}/meeting"
+    async with AsyncExitStack() as stack:
+        with phase("meet the other ranks"):
+            answer = await stack.enter_async_context(meeting.attend(place, greeting))
+            store = store or await do(partial(joining.open_store, settings, answer.store_port))
+            team = await do(partial(joining.form_team, settings, seat, store))
+        engine = await do(partial(load, settings, team))
+        if path := settings.debug_tensor_dump_input_file:
+            return await do(partial(_dump, engine, team.world, path))
+        if not seat.leads:
+            freeze_heap()
+            return await do(partial(relay.follow, team.replica, engine))
+        for rank, address in meeting.addresses.items():
+            if address:
+                await stack.enter_async_context(
+                    forward(addresses[rank // seat.in_replica], address)
+                )
+        kind = partial(Lockstep, team.votes) if team.across.handle else Leader
+        await kind(engine, thread, settings.profile_dir).serve(settings, meeting.watch())
+
+
+def load(settings: Settings, team: Team) -> Engine:
+    engine = load_engine(settings, team)
+    if team.replica.handle and not team.replica.rank:
+        engine.relay = partial(relay.send, team.replica)
+    team.world.least(0)  # No step may wait for a rank that is still compiling.
+    return engine
+
+
+def _dump(engine: Engine, world: Group, path: str) -> None:
+    if world.rank:
+        relay.follow(world, engine)
+    else:
+        feed_file(engine, path)
+        relay.send(world, None)
+    world.least(0)  # All have written their files.
