@@ -56,6 +56,17 @@ def probe(url: str) -> list[Probe]:
     return [alone, burst[0], burst[70], *burst[-2:]]
 
 
+def _take(weights: RandomWeights, name: str, shape: torch.Size) -> torch.Tensor:
+    """transformers holds all experts in one tensor, and the server draws each by its own name."""
+    if len(shape) < 3:
+        return weights.take(name, *shape)
+    prefix, _, last = name.rpartition(".")
+    parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+    names = [f"{prefix}.{index}.{part}.weight" for index in range(shape[0]) for part in parts]
+    matrices = [weights.take(each, shape[1] // len(parts), shape[2]) for each in names]
+    return torch.cat(matrices).view(shape)
+
+
 @torch.inference_mode()
 def compare(folder: Path, probes: list[Probe], device: torch.device) -> dict[str, float | bool]:
     """Root-mean-square errors against float32, each for the probe where it is worst."""
@@ -63,7 +74,7 @@ def compare(folder: Path, probes: list[Probe], device: torch.device) -> dict[str
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     weights = RandomWeights(0, device, torch.bfloat16)
-    tensors = {name: weights.take(name, *each.shape) for name, each in model.named_parameters()}
+    tensors = {name: _take(weights, name, each.shape) for name, each in model.named_parameters()}
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     model.load_state_dict(tensors, assign=True)
     del tensors
