@@ -1,4 +1,4 @@
-"""Kernels that treat each row by itself: embedding, norm and gate."""
+"""Kernels that treat each row by itself: embedding, norm, gate and cap."""
 
 import triton
 import triton.language as tl
@@ -103,3 +103,18 @@ def gate(out: Tensor, x: Tensor, gate: Gate) -> Tensor:
         out, x, len(out), int(gate), out.shape[1], 1024, **OVERLAP
     )
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _cap(x, rows, limit, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < rows.to(tl.int64) * SIZE
+    values = tl.load(x + at, inside).to(tl.float32)
+    tl.store(x + at, limit * (2 * tl.sigmoid(2 * values / limit) - 1), inside)
+
+
+def cap(x: Tensor, limit: float) -> Tensor:
+    """limit * tanh(x / limit), in place."""
+    _cap[(triton.cdiv(x.numel(), 2048),)](x, len(x), float(limit), x.shape[1], 2048, **OVERLAP)
+    return x

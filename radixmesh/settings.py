@@ -142,6 +142,9 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
         "auto", "dummy makes random weights from the config alone", *_MODEL_READERS
     )
+    model_impl: Literal["auto", "native", "transformers"] = _flag(
+        "auto", "a family of ours, transformers' modules, or the first that has the model", "worker"
+    )
     is_embedding: bool = _flag(False, "serve a language model's embeddings, not its text", "worker")
     served_model_name: str | None = _flag(None, "the model's name in the APIs", "gateway")
     sampling_defaults: Literal["model", "openai"] = _flag(

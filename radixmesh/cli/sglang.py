@@ -64,6 +64,7 @@ SPELLINGS = {
     "float": "float32",
     "fp32": "float32",
     "torch_native": "torch",
+    "sglang": "native",
     "warn": "warning",
     "qwen": "qwen25",
     "hermes": "qwen25",

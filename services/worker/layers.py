@@ -154,6 +154,12 @@ class Ops(Protocol):
     each row by itself and does not wait for the device.
     """
 
+    @property
+    def positions(self) -> Tensor:
+        """Of each row in its sequence."""
+
+    def token_ids(self) -> Tensor: ...
+
     def embed(self, embedding: Embedding) -> Residual: ...
 
     def norm(self, stream: Residual, norm: Norm) -> Tensor: ...
@@ -189,13 +195,17 @@ class Ops(Protocol):
     def last_rows(self, x: Tensor) -> Tensor:
         """The last row of each span."""
 
-    def finish(self, stream: Residual, norm: Norm) -> Tensor:
-        """The last norm, which leaves its rows where the head finds them."""
+    def finish(self, stream: Residual, norm: Norm | None) -> Tensor:
+        """The last norm if there is one, which leaves its rows where the head finds them."""
 
 
 class Model(Protocol):
     head: Linear
     """From what `forward` returns to logits."""
+    logit_cap: float
+    """If not 0, they then become cap * tanh(logit / cap)."""
+    capturable: bool
+    """Whether `forward` never waits for the device, as a CUDA graph requires."""
 
     def forward(self, ops: Ops) -> Tensor:
         """The final hidden state of each span."""

@@ -25,7 +25,7 @@ from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.guides.library import Library
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import DECODERS, ENCODERS, family_of
+from radixmesh.services.worker.models import DECODERS, ENCODERS, FALLBACK, family_of
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
 from radixmesh.services.worker.pools import summarize
@@ -43,7 +43,7 @@ def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     # The config comes first, so that an unsupported model fails before its weights download.
     folder = locate(settings.model_path, settings.revision, weights=False)
     config = read_config(folder)
-    family, purpose = family_of(config)
+    family, purpose = family_of(config, settings.model_impl)
     causal, pooling = family in DECODERS, None
     if causal:
         config = DECODERS[family].adapt(config)
@@ -61,7 +61,9 @@ def _load_decoder(
 ) -> Engine:
     device = choose_device(settings)
     uses_kernels = _uses_kernels(settings, device)
-    dtype = _dtype(settings, config, device)
+    dtype = _dtype(settings, config, device, packed=family != FALLBACK)
+    if family == FALLBACK and settings.debug_tensor_dump_output_folder:
+        raise StartupError("--debug-tensor-dump-output-folder: only our families can be dumped")
     context = _context_length(settings, longest_context(config), pooling)
     with phase("load weights"):
         weights = _weights(settings, device, dtype)
@@ -100,7 +102,7 @@ def _load_decoder(
 def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:
     if not pooling.labels:
         return pooling.embed
-    score = weights.take("score.weight", len(pooling.labels), config.hidden_size)
+    score = weights.take(f"{pooling.scorer}.weight", len(pooling.labels), config.hidden_size)
     return partial(functional.linear, weight=score.float())
 
 
@@ -110,7 +112,7 @@ def _backend(settings: Settings, uses_kernels: bool, model: Model, pool: Pool) -
     from radixmesh.services.worker.backends.fused import FusedBackend
 
     eager = settings.disable_cuda_graph or settings.debug_tensor_dump_output_folder
-    graph_rows = 0 if eager else settings.cuda_graph_max_bs or math.inf
+    graph_rows = 0 if eager or not model.capturable else settings.cuda_graph_max_bs or math.inf
     with phase("compile kernels and capture graphs"):
         return FusedBackend(model, pool, graph_rows)
 
@@ -200,10 +202,12 @@ def _uses_kernels(settings: Settings, device: torch.device) -> bool:
     return True
 
 
-def _dtype(settings: Settings, config: ModelConfig, device: torch.device) -> torch.dtype:
+def _dtype(
+    settings: Settings, config: ModelConfig, device: torch.device, packed: bool
+) -> torch.dtype:
     name: str = settings.dtype
     if name == "auto" and device.type == "cpu":
-        return fastest_dtype()
+        return fastest_dtype() if packed else torch.float32
     if name == "auto":
         name = "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)

@@ -41,6 +41,8 @@ class Pooling:
     activation: pb.Activation.ValueType = pb.ACTIVATION_UNSPECIFIED
     context_length: int | None = None
     """The length that it was tuned for, if that is less than it can take."""
+    scorer: str = "score"
+    """A decoder's layer that gives the labels' logits."""
 
     def describe(self, info: pb.ModelInfo) -> None:
         info.task = pb.TASK_CLASSIFY if self.labels else pb.TASK_EMBED
@@ -85,6 +87,9 @@ def read_embedder(folder: Path, causal: bool) -> Pooling:
 
 def read_classifier(folder: Path, config: ModelConfig, causal: bool) -> Pooling:
     raw = config.raw
+    if config.architecture == "LlamaForClassification":
+        labels = [f"LABEL_{index}" for index in range(config.size("classification_out_size"))]
+        return Pooling("lasttoken", labels=labels, scorer="classification_head")
     try:
         names = raw.get("id2label") or {
             str(index): f"LABEL_{index}" for index in range(raw.get("num_labels", 2))

@@ -41,6 +41,7 @@ class Tap:
         """The other rows stay until `finish` has seen them."""
         return x
 
-    def finish(self, stream: Residual, norm: Norm) -> Tensor:
-        self.states = States(self._ops.norm(stream, norm), self._row_ends - 1)
+    def finish(self, stream: Residual, norm: Norm | None) -> Tensor:
+        hidden = self._ops.norm(stream, norm) if norm else stream.value
+        self.states = States(hidden, self._row_ends - 1)
         return self._ops.finish(Residual(self._ops.last_rows(stream.value)), norm)

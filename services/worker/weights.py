@@ -116,10 +116,14 @@ class StoredWeights(Weights):
             )
         return pieces
 
-    def finish(self, *spare: str) -> None:
+    def rest(self, *spare: str) -> dict[str, Tensor]:
+        """The tensors that were never asked for, and that fit no pattern in `spare`."""
         self._progress.close()
-        unused = sorted(n for n in self._files if not any(fnmatchcase(n, each) for each in spare))
-        if unused:
+        names = [name for name in self._files if not any(fnmatchcase(name, one) for one in spare)]
+        return {name: self._files[name][0]() for name in names}
+
+    def finish(self, *spare: str) -> None:
+        if unused := sorted(self.rest(*spare)):
             raise StartupError(
                 f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"

@@ -17,7 +17,7 @@ from triton.runtime.errors import OutOfResources
 
 from radixmesh.arrays import Ints
 from radixmesh.errors import StartupError
-from radixmesh.kernels import sampling
+from radixmesh.kernels import rowwise, sampling
 from radixmesh.kernels.draws import DRAW, DRAW_WORDS, UNMASKED
 from radixmesh.kernels.masks import mask
 from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
@@ -127,11 +127,16 @@ class FusedBackend:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
+        self._cap(logits)
         return self._vocabulary.join(logits) if self._vocabulary else logits
+
+    def _cap(self, logits: torch.Tensor) -> torch.Tensor:
+        return rowwise.cap(logits, cap) if (cap := self._model.logit_cap) else logits
 
     def _own_logits(self, spans: int) -> torch.Tensor:
         head = self._model.head
-        return apply(self._hidden.new_empty(spans, head.outputs), self._hidden[:spans], head)
+        logits = self._hidden.new_empty(spans, head.outputs)
+        return self._cap(apply(logits, self._hidden[:spans], head))
 
     def _agree(
         self, step: Step, items: Items, size: Size, wrap: Wrap | None
@@ -170,7 +175,7 @@ class FusedBackend:
     def _head(self, spans: int, masked: bool, edit: Edit | None = None) -> None:
         logits = self._logits[:spans]
         if not self._vocabulary:
-            apply(logits, self._hidden[:spans], self._model.head)
+            self._cap(apply(logits, self._hidden[:spans], self._model.head))
         if masked:
             mask(logits, self._mask_codes, self._mask_bits)
         draws = self._lead.words[self._lead.layout(Size(1, 1, False)).draws :]

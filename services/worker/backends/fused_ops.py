@@ -32,6 +32,10 @@ class FusedOps:
     hidden: Tensor
     """Where the head finds the final hidden states."""
 
+    def token_ids(self) -> Tensor:
+        tokens = self.tokens
+        return torch.where(tokens < 0, self.last_tokens[(~tokens).clamp(min=0)], tokens)
+
     def embed(self, embedding: Embedding) -> Residual:
         table, scale = embedding.weight, embedding.scale
         rows = rowwise.embed(table, self.tokens, self.last_tokens, scale, embedding.first)
@@ -40,8 +44,11 @@ class FusedOps:
     def norm(self, stream: Residual, norm: Norm) -> Tensor:
         return _normalize(torch.empty_like(stream.value), stream, norm)
 
-    def finish(self, stream: Residual, norm: Norm) -> Tensor:
-        return _normalize(self.hidden, stream, norm)
+    def finish(self, stream: Residual, norm: Norm | None) -> Tensor:
+        if norm:
+            return _normalize(self.hidden, stream, norm)
+        self.hidden[: len(stream.value)] = stream.total()
+        return self.hidden
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         out = apply(x.new_empty(len(x), linear.outputs), x, linear)

@@ -40,7 +40,7 @@ from radixmesh.services.worker.layers import (
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.latent import Latent
 from radixmesh.services.worker.parts.recurrence import Gating, Recurrence
-from radixmesh.services.worker.slots import Step
+from radixmesh.services.worker.slots import Step, ragged_range
 
 T = TypeVar("T")
 
@@ -86,6 +86,8 @@ class PlainBackend:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, vocabulary = apply(hidden, self._model.head), self._pool.vocabulary
+        if cap := self._model.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
         return vocabulary.join(logits).contiguous() if vocabulary else logits
 
 
@@ -98,11 +100,18 @@ class PlainOps:
         self._last_rows = on_device(step.counts.cumsum() - 1, pool)
         self._prepared: dict[tuple[object, ...], Any] = {}
 
+    @property
+    def positions(self) -> Tensor:
+        return on_device(ragged_range(self.step.starts, self.step.counts), self.pool)
+
     def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """make(step, pool, *arguments), which all of the step's layers share."""
         if (key := (make, *arguments)) not in self._prepared:
             self._prepared[key] = make(self.step, self.pool, *arguments)
         return self._prepared[key]  # type: ignore[no-any-return]
+
+    def token_ids(self) -> Tensor:
+        return self._tokens
 
     def embed(self, embedding: Embedding) -> Residual:
         if embedding.summed:
@@ -117,7 +126,8 @@ class PlainOps:
     def norm(self, stream: Residual, norm: Norm) -> Tensor:
         return normalize(stream.value, norm)
 
-    finish = norm
+    def finish(self, stream: Residual, norm: Norm | None) -> Tensor:
+        return normalize(stream.value, norm) if norm else stream.value
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return linear.summed.sum(apply(x, linear)) if linear.summed else apply(x, linear)

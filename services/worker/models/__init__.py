@@ -4,19 +4,24 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from radixmesh.errors import StartupError
+from radixmesh.services.worker import fallback
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.models import (
     bert,
     deepseek,
     falcon_h1,
+    gemma,
     gpt_oss,
     grok,
+    internlm2,
     kimi_linear,
     llama,
     llama4,
+    minicpm,
     mixtral,
     nemotron_h,
+    phi3,
     qwen3_moe,
     qwen3_next,
 )
@@ -31,7 +36,14 @@ class Family(NamedTuple):
 
 
 DECODERS: dict[str, Family] = {
+    "Gemma2": Family(gemma.gemma2, gemma.adapt2),
+    "Gemma3": Family(gemma.gemma3, gemma.adapt3),
+    "InternLM2": Family(internlm2.internlm2),
     "Llama": Family(llama.llama),
+    "MiniCPM": Family(minicpm.minicpm, minicpm.adapt),
+    "Ministral": Family(llama.mistral),
+    "Mistral": Family(llama.mistral),
+    "Phi3": Family(phi3.phi3, phi3.adapt),
     "Qwen2": Family(llama.qwen2),
     "Qwen3": Family(llama.qwen3),
     "Mixtral": Family(mixtral.mixtral, mixtral.adapt),
@@ -64,18 +76,24 @@ _ARCHITECTURES: dict[str, tuple[str, Purpose]] = {
         for family in (*DECODERS, *ENCODERS)
         for ending, purpose in _POOLED.items()
     },
+    "Gemma3ForConditionalGeneration": ("Gemma3", "generate"),
+    "Gemma3TextForSequenceClassification": ("Gemma3", "classify"),
+    "Gemma3TextModel": ("Gemma3", "embed"),
+    "LlamaForClassification": ("Llama", "classify"),
     "Llama4ForConditionalGeneration": ("Llama4", "generate"),
     "Grok1ModelForCausalLM": ("Grok1", "generate"),
 }
 
+FALLBACK = "transformers"
+DECODERS[FALLBACK] = Family(fallback.build, fallback.adapt)
 
-def family_of(config: ModelConfig) -> tuple[str, Purpose]:
-    if config.architecture not in _ARCHITECTURES:
-        raise StartupError(
-            f"architecture {config.architecture} is not supported; "
-            f"these are: {', '.join(_ARCHITECTURES)}"
-        )
+
+def family_of(config: ModelConfig, model_impl: str) -> tuple[str, Purpose]:
     if (packing := config.raw.get("quantization_config")) is not None:
         method = packing.get("quant_method") if isinstance(packing, dict) else packing
         raise StartupError(f"quantized checkpoints are not supported (quant_method {method!r})")
-    return _ARCHITECTURES[config.architecture]
+    if config.architecture in _ARCHITECTURES and model_impl != FALLBACK:
+        return _ARCHITECTURES[config.architecture]
+    if model_impl == "native":
+        raise StartupError(f"--model-impl native: {config.architecture} has no family here")
+    return FALLBACK, "generate"

@@ -32,6 +32,8 @@ Layer = Callable[[Scope, int], Sequence[Branch]]
 
 
 class Decoder:
+    capturable = True
+
     def __init__(
         self,
         scope: Scope,
@@ -43,6 +45,7 @@ class Decoder:
         head: str = "lm_head",
         embedding_scale: float = 1,
         logit_scale: float = 1,
+        logit_cap: float = 0,
         spare: Sequence[str] = (),
     ) -> None:
         """`spare`: patterns of the tensors that a checkpoint may have and we do not need."""
@@ -53,6 +56,7 @@ class Decoder:
         table = scope.load(scope.view(f"{embedding}.weight", *shape)[own])
         self.embedding = Embedding(table, embedding_scale, own.start, group.handle and group)
         self.norm = norm
+        self.logit_cap = logit_cap
         self.layers = [layer(scope / layers / index, index) for index in range(config.num_layers)]
         if config.tied:
             self.head = Linear(table if logit_scale == 1 else table * logit_scale)
