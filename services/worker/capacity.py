@@ -25,7 +25,9 @@ def _feed_tokens(settings: Settings, device: torch.device) -> int:
 def _step_bytes(config: ModelConfig, rows: int, slots: int, dtype: torch.dtype) -> int:
     """Activations, once in the graphs and once outside; logits and their copies; the graphs."""
     width = config.size("intermediate_size", 4 * config.hidden_size)
-    activations = rows * 3 * (width + config.hidden_size) * dtype.itemsize
+    expert = config.size("moe_intermediate_size", width) + config.hidden_size
+    routed = config.size("num_experts_per_tok", 0, least=0) * expert
+    activations = rows * (3 * (width + config.hidden_size) + routed) * dtype.itemsize
     return 2 * activations + slots * config.vocab_size * 16 + (1 << 30)
 
 

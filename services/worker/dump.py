@@ -13,12 +13,14 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints, pack
 from radixmesh.errors import StartupError
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.mesh.v1.worker_pb2 import Plan
 from radixmesh.ranks import Seat
 from radixmesh.services.worker.backends import Backend, Edit, Masks, Sampled, States, Wrap
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.layers import Embedding, Linear, Model, Norm, Ops, Residual
 from radixmesh.services.worker.parts.attention import SelfAttention
+from radixmesh.services.worker.parts.experts import Experts, Mixture, Router
 from radixmesh.services.worker.parts.mlp import Mlp
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.tap import Tap
@@ -34,6 +36,7 @@ _MODULES: dict[type, dict[str, str]] = {
         "output": "self_attn.o_proj",
     },
     Mlp: {"norm": "post_attention_layernorm", "up": "mlp.act_fn", "output": "mlp.down_proj"},
+    Mixture: {"norm": "post_attention_layernorm", "router": "mlp.topk", "experts": "mlp.experts"},
 }
 """SGLang's names for the parts of the usual branches."""
 
@@ -123,6 +126,19 @@ class _Recorder:
         if name := self._names.get(id(linear)):
             self._keep(name, self._ops.linear(x, linear))
         self._ops.accumulate(stream, x, linear)
+
+    def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
+        routes = self._ops.route(stream, norm, router)
+        self._keep(self._names.get(id(norm)), routes.x)
+        if name := self._names.get(id(router)):
+            self._keep(f"{name}.ids", routes.experts)
+            self._keep(f"{name}.weights", routes.weights)
+        return routes
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        if name := self._names.get(id(experts)):
+            self._keep(name, self._ops.mix(None, routes, experts))
+        return self._ops.mix(onto, routes, experts)
 
     def finish(self, stream: Residual, norm: Norm) -> Tensor:
         self._keep("model.norm", self._ops.norm(Residual(stream.total()), norm))

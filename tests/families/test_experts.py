@@ -35,6 +35,21 @@ def test_experts_are_packed_in_float16(tmp_path):
     check(tmp_path, reference, 0.02, dtype="float16")
 
 
+def test_a_dump_has_the_routes_and_the_experts_sum(tmp_path):
+    reference = CASES["mixtral"](tmp_path)
+    short_trial(load(tmp_path, debug_tensor_dump_output_folder=str(tmp_path)))
+    values, mlp = torch.load(next(tmp_path.rglob("Pass00000.pt"))), reference.model.layers[1].mlp
+    x = values["model.layers.1.post_attention_layernorm"]
+    _, weights, ids = mlp.gate(x)
+    for name, expected in {
+        "topk.ids": ids,
+        "topk.weights": weights,
+        "experts": mlp(x[None])[0],
+    }.items():
+        found = values[f"model.layers.1.mlp.{name}"]
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
+
+
 def test_llama4_beside_its_vision_tower_with_a_tensor_for_each_expert(tmp_path):
     reference = tiny_model("llama4_text", **AWKWARD | LLAMA4 | {"use_qk_norm": False})
     tensors = {"vision_model.class_embedding": torch.ones(3)}

@@ -77,10 +77,8 @@ def stacked(
     weights = scope.view(name, count, *shape)
     biases = scope.view(f"{name}_bias", count, outputs) if bias else [None] * count
     return [
-        Matrix.of(
-            f"{scope.prefix}{index}.{name}", weight.T if transposed else weight, biases[index]
-        )
-        for index, weight in enumerate(weights)
+        Matrix.of(f"{scope.prefix}{index}.{name}", weight, biases[index])
+        for index, weight in enumerate(weights.mT if transposed else weights)
     ]
 
 

@@ -74,4 +74,6 @@ def _slice(indices: range) -> slice:
 
 
 def _fill(target: Tensor, source: Tensor, scale: float) -> None:
+    if source.stride(0) < source.stride(-1):  # A GPU transposes much faster than its host.
+        target, source = target.T, source.T
     target.copy_(source if scale == 1 else source.to(target.device).float() * scale)
