@@ -57,9 +57,9 @@ def floats(data):
 class Replica:
     """Runs three steps ahead. On a GPU, a launch that waits for the device fails."""
 
-    def __init__(self, folder, **flags):
+    def __init__(self, folder, engine=None, **flags):
         settings = Settings(str(folder), **flags)
-        self.engine = load_engine(settings)
+        self.engine = engine or load_engine(settings)
         self.core = Scheduler(settings, self.engine.info, self.engine.capacity)
         self._ids = count()
 

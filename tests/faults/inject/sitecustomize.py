@@ -1,7 +1,8 @@
 """On a worker's PYTHONPATH, this makes its steps fail as the files in $FAULTS_FOLDER say.
 
 `memory` holds the most tokens that a step may have. `poison` names what happens each time that a
-step has the token POISON: one word is used up each time, until only one is left.
+step has the token POISON: one word is used up each time, until only one is left. With
+$FAULTS_RANK, only that rank of each node fails.
 """
 
 import ctypes
@@ -48,5 +49,6 @@ def inject(folder):
     PlainBackend.forward = forward
 
 
-if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv:
+is_chosen = os.environ.get("FAULTS_RANK") == os.environ.get("RADIXMESH_LOCAL_RANK")
+if "FAULTS_FOLDER" in os.environ and "worker" in sys.orig_argv and is_chosen:
     inject(Path(os.environ["FAULTS_FOLDER"]))
