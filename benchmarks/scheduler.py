@@ -97,6 +97,12 @@ def measure_core() -> None:
         time_core(core, orders([(prefix + tokens(64), 4)]))
         print(f"256 on one prefix, {policy}:", time_core(core, shared))
     print("256 of 512 tokens:", time_core(Scheduler(Settings(), MODEL, CAPACITY), steady))
+    for name, kind in {
+        "a window": Capacity(window=512, num_window_pages=4096),
+        "states": Capacity(num_states=1025),
+    }.items():
+        kind.MergeFrom(CAPACITY)
+        print(f"The same with {name}:", time_core(Scheduler(Settings(), MODEL, kind), steady))
     for tenants in (1, 2, 64):
         rivals = orders(
             [(tokens(rng.randint(100, 1024)), rng.randint(64, 192)) for _ in range(768)]
