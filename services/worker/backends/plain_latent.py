@@ -72,7 +72,7 @@ class _Index:
         self.cache, self.heads = layer.cache.tensor.flatten(0, 1), layer.heads
         key, self._weights = keys.float().tensor_split([len(layer.gains)], 1)
         key = functional.layer_norm(key, layer.gains.shape, layer.gains, layer.bias, layer.eps)
-        self.keys = _turn(key[:, None], angles)[:, 0].to(keys.dtype)
+        self.keys = _turn(key[:, None], angles)[:, 0].to(self.cache.dtype)
         self._queries = _turn(queries.unflatten(1, (layer.heads, -1)), angles).float()
 
     def choose(self, rows: slice, cells: Tensor, hidden: Tensor, most: int) -> Tensor:

@@ -20,6 +20,9 @@ from radixmesh.services.worker.parts.scope import Scope
 _EPS = 1e-6
 """Of the inner norms, whatever the config says of the others."""
 
+_MOST_EXPANDED_KEYS = 1 << 17
+_MOST_SCORES = 1 << 26
+
 
 @dataclass
 class Indexer:
@@ -58,6 +61,24 @@ class Latent:
     def query_width(self) -> int:
         """Without the indexer's."""
         return self.sight.heads * (self.keys.shape[1] + self.sight.size - self.sight.latent)
+
+
+def scratch_shape(sight: Sight, rows: int, context: int, itemsize: int) -> tuple[int, int]:
+    """Of the kernels' buffer: keys, and numbers for each, which are a few heads' once expanded.
+
+    An indexer uses it too, with 8 bytes for each key of as many rows as fit.
+    """
+    width = 256 * min(max(sight.heads, 4), 16) + sight.size - sight.latent
+    keys = min((sight.chosen or context) + 2 * rows, _MOST_EXPANDED_KEYS)
+    scores = 8 * context * min(rows, max(_MOST_SCORES // context, 1)) if sight.chosen else 0
+    return max(keys, scores // (width * itemsize) + 1), width
+
+
+def step_bytes(sight: Sight, rows: int, context: int, itemsize: int) -> int:
+    """That buffer; and queries, outputs and choices, once in the graphs and once outside."""
+    keys, width = scratch_shape(sight, rows, context, itemsize)
+    row = sight.heads * 2 * sight.size * itemsize + 4 * sight.chosen
+    return keys * width * itemsize + 2 * rows * row
 
 
 class LatentAttention(Branch):
