@@ -1,6 +1,6 @@
 """Latent attention through its kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,10 +10,12 @@ from radixmesh.kernels.attention import Work
 from radixmesh.kernels.launch import PROCESSORS
 from radixmesh.services.worker.backends import Pool
 from radixmesh.services.worker.backends.description import Size
+from radixmesh.services.worker.backends.items import Items
 from radixmesh.services.worker.backends.lanes import CASCADE_BYTES, Lane
-from radixmesh.services.worker.backends.latent_items import LatentDivider
+from radixmesh.services.worker.backends.latent_items import LatentDivider, counts_of
 from radixmesh.services.worker.layers import Sight
 from radixmesh.services.worker.parts.latent import Latent, scratch_shape
+from radixmesh.services.worker.slots import Step
 
 
 @dataclass(kw_only=True)
@@ -52,6 +54,11 @@ class LatentLane(Lane):
     def clear(self, size: Size) -> None:
         self.words.zero_()  # With the wide list's counts.
         super().clear(size)
+
+    def describe(self, step: Step, items: Items, size: Size) -> None:
+        if size.wide and not len(items.wide):  # Another replica's step has decided the size.
+            items = replace(items, wide=counts_of(len(step.tokens)))
+        super().describe(step, items, size)
 
     def work(self, size: Size) -> Work:
         return _Work(**vars(super().work(size)), scratch=self._scratch)

@@ -44,7 +44,7 @@ class LatentDivider(Divider):
         return super().most_parts(spans) if self.tile > 1 else self.most_narrow(spans)
 
     def divide(self, step: Step, like: Items | None = None) -> Items:
-        assert like is None, "a model with latent attention has no other"
+        """A model has no other sight beside this, and these items suit a step of any size."""
         (single,), (longer,) = (step.counts == 1).nonzero(), (step.counts > 1).nonzero()
         single, groups = self._sharing(step, single) if self.tile > 1 else (single, [])
         split, tiled, expanded = self._kinds(step, longer, self.short_rows - len(single))
@@ -60,8 +60,12 @@ class LatentDivider(Divider):
         wide = np.concatenate([wide, self._own_keys(self._prompts(step, tiled, row))])
         row += step.counts[tiled].sum()
         tiles, blocks = self._expansion(step, expanded, row)
-        counts = _items(len(wide), len(tiles), len(blocks), [row])
-        lists = counts, _longest_first(wide), _longest_first(tiles), blocks
+        lists = (
+            counts_of(row, len(wide), len(tiles), len(blocks)),
+            _longest_first(wide),
+            _longest_first(tiles),
+            blocks,
+        )
         return Items(order, first_parts, narrow, np.concatenate(lists))
 
     def _kinds(self, step: Step, spans: Spans, rows_left: int) -> list[Spans]:
@@ -102,6 +106,10 @@ class LatentDivider(Divider):
         tiles = _items(rows, places.repeat(-(-step.counts[spans] // tile)), 0, ends, counts)
         places, slots, lengths = (x.repeat(blocks) for x in (places, step.slots[spans], lengths))
         return tiles, _items(places, slots, ragged_range(0 * blocks, blocks) * tile, lengths)
+
+
+def counts_of(rows: int, wide: int = 0, tiles: int = 0, blocks: int = 0) -> Ints:
+    return _items(wide, tiles, blocks, [rows])
 
 
 def _items(*columns: int | list[int] | NDArray[np.integer]) -> Ints:
