@@ -46,13 +46,22 @@ def embed(
 
 @triton.jit
 def _add_norm(
-    out, stream, pending, weight, eps, PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    out,
+    stream,
+    pending,
+    weight,
+    eps,
+    STRIDE: tl.constexpr,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
     gains = tl.load(weight + columns, inside).to(tl.float32)
     await_inputs()
     at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    stream += tl.program_id(0).to(tl.int64) * (STRIDE - SIZE)
     x = tl.load(stream + at, inside, other=0).to(tl.float32)
     if PARTS > 0:
         for part in tl.static_range(PARTS):
@@ -70,7 +79,9 @@ def add_norm(
     parts = 0 if pending is None else len(pending)
     warps = min(max(block // 256, 1), 16 if parts else 8)
     _add_norm[(rows,)](
-        out, stream, pending, weight, eps, parts, size, block, num_warps=warps, **OVERLAP
+        *(out, stream, pending, weight, eps, stream.stride(0), parts, size, block),
+        num_warps=warps,
+        **OVERLAP,
     )
     return out
 

@@ -6,6 +6,7 @@ import torch
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.parts import latent
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pools import Budget, divide
 from radixmesh.settings import Settings
@@ -86,4 +87,6 @@ def _budget(settings: Settings, scope: Scope, dtype: torch.dtype) -> float:
     slots = _slots(settings, device)
     rows = (_feed_tokens(settings, device) + slots) * scope.team.across.size
     step = _step_bytes(scope.config, rows, slots, dtype)
+    for sight in {cache.sight for cache in scope.caches if cache.sight and cache.sight.latent}:
+        step += latent.step_bytes(sight, rows, scope.context, dtype.itemsize)
     return min(_GPU_MEMORY_FRACTION * usable, usable - step) - ours

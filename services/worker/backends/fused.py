@@ -22,6 +22,7 @@ from radixmesh.kernels.draws import DRAW, DRAW_WORDS, UNMASKED
 from radixmesh.kernels.masks import mask
 from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.description import Size
+from radixmesh.services.worker.backends.fused_latent import LatentLane
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.items import Items
 from radixmesh.services.worker.backends.lanes import Lane
@@ -58,7 +59,9 @@ class FusedBackend:
         largest = self._size(self._row_buckets[-1], True)
         sights = [cache.sight for cache in pool.caches if cache.sight] or [Sight(1, 1, 2)]
         sights = sorted(dict.fromkeys(sights), key=attrgetter("window"))
-        self._lanes = {sight: Lane(sight, pool, largest) for sight in sights}
+        self._lanes = {
+            sight: (LatentLane if sight.latent else Lane)(sight, pool, largest) for sight in sights
+        }
         # One without a window, if there is one: it orders the rows by their shared prefixes.
         self._lead, *self._others = self._lanes.values()
 

@@ -11,9 +11,10 @@ from radixmesh.kernels.matmul import choose_tiling, matmul
 from radixmesh.kernels.matvec import matvec
 from radixmesh.kernels.mixtures import Routes
 from radixmesh.kernels.rotary import rotate_and_store
-from radixmesh.services.worker.backends import fused_experts
+from radixmesh.services.worker.backends import fused_experts, fused_latent
 from radixmesh.services.worker.layers import Attention, Embedding, Linear, Norm, Residual, Sight
 from radixmesh.services.worker.parts.experts import Experts, Router
+from radixmesh.services.worker.parts.latent import Latent
 
 
 @dataclass
@@ -97,6 +98,9 @@ class FusedOps:
             kernels.attend_wide(mixed, qkv, cache, work, rule)
         paged.attend_narrow(mixed, qkv, cache, work, rule)
         return mixed
+
+    def attend_latent(self, queries: Tensor, keys: Tensor, layer: Latent) -> Tensor:
+        return fused_latent.attend(queries, keys, layer, self.work[layer.sight], self.spans)
 
     def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
         cells = next(iter(self.work.values())).cells

@@ -143,7 +143,7 @@ class LatentAttention(Branch):
         both = ops.project(stream, self.norm, self.compress)
         queries, keys = both[:, : self._split], both[:, self._split :]
         if self.query:
-            queries = ops.project(Residual(queries.contiguous()), self.query_norm, self.query)
+            queries = ops.project(Residual(queries), self.query_norm, self.query)
         return ops.attend_latent(queries, keys, self.latent)
 
 
