@@ -31,7 +31,9 @@ def find_tokenizer(settings: Settings) -> Path | Tokenizer:
         return folder
     if settings.load_format != "dummy" or settings.tokenizer_path:
         raise StartupError(
-            f"{folder} has no tokenizer.json: name a folder that has one with --tokenizer-path"
+            f"{folder} has no tokenizer.json: name a folder that has one with --tokenizer-path. "
+            "From a tokenizer.model or vocab.json, save_pretrained of transformers' AutoTokenizer "
+            "writes one"
         )
     size = read_json(folder / "config.json").get("vocab_size")
     if not isinstance(size, int) or size < 256:

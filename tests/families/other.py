@@ -23,5 +23,13 @@ CASES = {
         layer_types=["sliding_attention", "full_attention"],
         logit_scale=0.7,
     ),
+    "vaultgemma": case(
+        "vaultgemma",
+        num_hidden_layers=1,
+        query_pre_attn_scalar=7,
+        sliding_window=13,
+        attn_logit_softcapping=3.0,
+        final_logit_softcapping=4.0,
+    ),
     "olmoe": case("olmoe", hidden_size=240, num_experts=6, num_experts_per_tok=2),
 }

@@ -36,7 +36,6 @@ def test_the_real_gpt2(caplog):
 @pytest.mark.parametrize(
     "write",
     [
-        pytest.param(CASES["gemma2"], id="caps and scaled embeddings"),
         pytest.param(case("gpt_oss", num_local_experts=4, sliding_window=9), id="sinks"),
         pytest.param(
             case("gemma4_text", **PER_LAYER, sliding_window=9, global_head_dim=28),

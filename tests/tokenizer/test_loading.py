@@ -1,5 +1,11 @@
+import json
 import sys
 
+import pytest
+
+from radixmesh.errors import StartupError
+from radixmesh.services.tokenizer.loading import load_tokenizer
+from radixmesh.settings import Settings
 from tests.support.mesh import ROOT
 from tests.support.programs import output_of
 
@@ -19,3 +25,16 @@ def test_the_light_import_of_transformers_still_finds_each_familys_class(smollm2
     """In a new process, since this one has imported all of transformers."""
     printed = output_of(sys.executable, "-c", PROGRAM, smollm2, *FAMILIES, cwd=ROOT)
     assert printed.split() == ["GPT2Tokenizer", "None", *FAMILIES]
+
+
+def test_a_tokenizer_that_names_its_own_code_needs_only_tokenizer_json(smollm2, tmp_path):
+    (tmp_path / "own.py").write_text("raise SystemExit('the checkpoint has run')")
+    (tmp_path / "tokenizer.model").touch()
+    classes = {"AutoConfig": "own.Config", "AutoTokenizer": ["own.Slow", "own.Fast"]}
+    config = {"model_type": "internlm2", "tokenizer_class": "Slow", "auto_map": classes}
+    for name in "config.json", "tokenizer_config.json":
+        (tmp_path / name).write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"no tokenizer\.json.*tokenizer\.model"):
+        load_tokenizer(Settings(str(tmp_path)))
+    (tmp_path / "tokenizer.json").symlink_to(smollm2 / "tokenizer.json")
+    assert load_tokenizer(Settings(str(tmp_path))).encode("Hello world") == [19556, 905]
