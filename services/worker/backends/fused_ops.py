@@ -1,6 +1,7 @@
 """A model's operations as Triton kernels, or as cuBLAS where that is faster."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,10 +12,12 @@ from radixmesh.kernels.matmul import choose_tiling, matmul
 from radixmesh.kernels.matvec import matvec
 from radixmesh.kernels.mixtures import Routes
 from radixmesh.kernels.rotary import rotate_and_store
-from radixmesh.services.worker.backends import fused_experts, fused_latent
+from radixmesh.kernels.spans import Spans, chunk_size
+from radixmesh.services.worker.backends import fused_experts, fused_latent, fused_recurrence
 from radixmesh.services.worker.layers import Attention, Embedding, Linear, Norm, Residual, Sight
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.latent import Latent
+from radixmesh.services.worker.parts.recurrence import Gating, Recurrence
 
 
 @dataclass
@@ -110,6 +113,17 @@ class FusedOps:
 
     def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
         return fused_experts.mix(onto, routes, experts)
+
+    @cached_property
+    def _state_spans(self) -> Spans:
+        chunk = 0 if self.span_ends is None else chunk_size(self.hidden.dtype)
+        return Spans.of(self.spans, self.positions, chunk)
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor | None, layer: Recurrence) -> Tensor:
+        return fused_recurrence.recur(self._state_spans, qkv, a, b, layer)
+
+    def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
+        return fused_recurrence.gate(x, gates, gating)
 
     def last_rows(self, x: Tensor) -> Tensor:
         return x if self.span_ends is None else torch.index_select(x, 0, self.span_ends)
