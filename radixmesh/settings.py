@@ -140,7 +140,7 @@ class Settings:
         None, "hub name or folder of the tokenizer, if not the model's", *_MODEL_READERS
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
-        "auto", "dummy makes random weights from the config alone", *_MODEL_READERS
+        "auto", "safetensors refuses .bin files; dummy makes random weights", *_MODEL_READERS
     )
     model_impl: Literal["auto", "native", "transformers"] = _flag(
         "auto", "a family of ours, transformers' modules, or the first that has the model", "worker"

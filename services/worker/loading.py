@@ -154,9 +154,8 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
 def _weights(settings: Settings, device: torch.device, dtype: torch.dtype) -> Weights:
     if settings.load_format == "dummy":
         return RandomWeights(settings.random_seed, device, dtype)
-    return StoredWeights(
-        locate(settings.model_path, settings.revision, weights=True), device, dtype
-    )
+    folder = locate(settings.model_path, settings.revision, weights=True)
+    return StoredWeights(folder, device, dtype, pickles=settings.load_format == "auto")
 
 
 def _describe(

@@ -72,11 +72,15 @@ class RandomWeights(Weights):
 
 
 class StoredWeights(Weights):
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: torch.dtype, pickles: bool = True
+    ) -> None:
         self.device, self.dtype = device, dtype
         self._files: dict[str, list[Callable[[], Tensor]]] = {}
         digest = hashlib.sha256()
         for path in _shards(folder):
+            if path.suffix == ".bin" and not pickles:
+                raise StartupError(f"--load-format safetensors: {folder} has only .bin files")
             for name, get in _open(path).items():
                 earlier = self._files.get(name, []) if _PIECE.search(path.name) else []
                 self._files[name] = [*earlier, get]

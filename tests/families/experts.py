@@ -53,5 +53,6 @@ CASES = {
         attn_temperature_len=9,
         attn_logit_softcapping=4.0,
         router_logit_softcapping=5.0,
+        final_logit_softcapping=6.0,
     ),
 }

@@ -99,6 +99,8 @@ def test_grok_under_its_other_names(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     torch.save(tensors, tmp_path / "pytorch_model-00001.bin")
     check(tmp_path, reference)
+    with pytest.raises(StartupError, match="--load-format safetensors"):
+        load(tmp_path, load_format="safetensors")
 
 
 def test_a_pickle_with_code_is_not_run(tmp_path):

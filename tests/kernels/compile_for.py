@@ -32,7 +32,17 @@ def pretend(capability):
 
 def main():
     pretend(int(sys.argv[1]))
-    from radixmesh.kernels import attention, attention_hopper, masks, matmul, rotary, sampling
+    from radixmesh.kernels import (
+        attention,
+        attention_hopper,
+        experts,
+        masks,
+        matmul,
+        rotary,
+        routing,
+        sampling,
+    )
+    from radixmesh.kernels.mixtures import Activation, Choice, Routes
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -54,6 +64,11 @@ def main():
         weight = empty(outputs, 4096)
         if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):
             matmul.matmul(empty(rows, outputs // 2), empty(rows, 4096), weight, None, tiling, 1)
+    choice = Choice(8, cap=30.0, groups=8, best_groups=4, by_two=True)
+    routes = Routes(empty(1, 2048), *routing.choose(sinks.view(1, 1, 32), choice, sinks, ints))
+    weight = empty(4, 1536, 2048)
+    tiling = experts.choose_tiling(512, weight)
+    experts.grouped(routes, (ints, ints), weight, None, tiling, Activation(1, 7.0))
 
 
 if __name__ == "__main__":

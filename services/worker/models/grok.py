@@ -19,7 +19,6 @@ _ALIASES = {"num_experts": "num_local_experts", "max_attn_value": "attn_logit_so
 def adapt(config: ModelConfig) -> ModelConfig:
     config.require(rope_type="original", sliding_window_size=-1)
     config.require(attn_logit_softcapping_method="tanh")
-    config.require(final_logit_softcapping=0)
     if config.flag("rope_rotate_half_dims"):
         config = config.with_values(partial_rotary_factor=0.5)
     return config.with_aliases(_ALIASES).with_defaults({"rms_norm_eps": 1e-5})
@@ -80,4 +79,5 @@ def grok(scope: Scope) -> Decoder:
         _norm(scope, "model.norm"),
         embedding_scale=config.number("embedding_multiplier_scale"),
         logit_scale=config.number("output_multiplier_scale"),
+        logit_cap=max(config.number("final_logit_softcapping", 0), 0),
     )
