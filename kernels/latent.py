@@ -161,7 +161,8 @@ def multiply_by_head(out: Tensor, x: Tensor, weights: Tensor, rows: Tensor | Non
     """out[row, head] = x[row, head] @ weights[head], for as many rows as the device says."""
     heads, inputs, outputs = weights.shape
     block_k, block_m = block_of(inputs), 16 if len(x) <= 64 or x.itemsize > 2 else 64
-    block_n = min(block_of(outputs), max((8192 if len(x) <= 16 else 16384) // block_k, 16))
+    numbers = 2048 if x.itemsize > 2 else 8192 if len(x) <= 16 else 16384
+    block_n = min(block_of(outputs), max(numbers // block_k, 16))
     columns = triton.cdiv(outputs, block_n)
     depth = min(triton.cdiv(len(x), block_m), triton.cdiv(4 * PROCESSORS, columns * heads))
     _by_head[columns, heads, depth](
