@@ -1,5 +1,8 @@
 """The experts' products for so few rows that each choice may read its own weights, unsorted."""
 
+# Triton builds tuples by adding to them, and takes no annotations on its variables.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 from torch import Tensor

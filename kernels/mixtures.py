@@ -10,8 +10,7 @@ from radixmesh.kernels.gates import Gate
 class Choice(NamedTuple):
     """How a router's logits become experts and their weights."""
 
-    count: int
-    """Experts for each row."""
+    per_row: int
     sigmoid: bool = False
     """Else the scores are a softmax over all experts."""
     renormalize: bool = False

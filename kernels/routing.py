@@ -98,12 +98,12 @@ def choose(
 ) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights. A row whose cell is negative is padding."""
     parts, rows, total = logits.shape
-    experts = logits.new_empty(rows, choice.count, dtype=torch.int32)
-    weights = logits.new_empty(rows, choice.count)
+    experts = logits.new_empty(rows, choice.per_row, dtype=torch.int32)
+    weights = logits.new_empty(rows, choice.per_row)
     groups = choice.groups if choice.best_groups < choice.groups else 1
     _choose[(rows,)](
         *(experts, weights, logits, preferences, cells, float(choice.scale), choice.cap),
-        *(choice.count, choice.sigmoid, choice.renormalize),
+        *(choice.per_row, choice.sigmoid, choice.renormalize),
         *(groups, choice.best_groups, choice.by_two, total // groups, parts),
         *map(triton.next_power_of_2, (groups, total // groups)),
         num_warps=1,

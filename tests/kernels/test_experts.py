@@ -46,7 +46,7 @@ def test_any_logits_choose_distinct_experts(device, value):
     logits, cells = torch.full((1, 1, 30), float(value), device=device), torch.zeros(1).int()
     for choice in CHOICES[0], CHOICES[-1]:
         chosen = set(routing.choose(logits, choice, None, cells.to(device))[0][0].tolist())
-        assert len(chosen & set(range(30))) == choice.count
+        assert len(chosen & set(range(30))) == choice.per_row
 
 
 SILU, RELU2 = Activation(Gate.SILU), Activation(Gate.NONE)

@@ -23,7 +23,7 @@ def route(x: Tensor, router: Router) -> Routes:
         merits = groups.topk(1 + choice.by_two).values.sum(2)
         worst = merits.topk(choice.groups - choice.best_groups, largest=False).indices
         ranks = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
-    experts = ranks.flatten(1).topk(choice.count).indices
+    experts = ranks.flatten(1).topk(choice.per_row).indices
     weights = scores.gather(1, experts)
     if choice.renormalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20

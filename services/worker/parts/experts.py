@@ -122,12 +122,12 @@ class Mixture(Branch):
         if team := self.spread:
             total = self.routed(ops, spreading.gather(team, routes), None)
             wait = team.world.start_sum(total)
-            shared = self.shared and self.shared.run(ops, routes.x)
+            shared = self.shared.run(ops, routes.x) if self.shared else None
             wait()
             own = total[team.across.rank * team.rows :][: len(routes.x)]
             return own if shared is None else shared.add_(own)
         if self.group.handle or self.post_norm:
-            shared = self.shared and self.shared.run(ops, routes.x)
+            shared = self.shared.run(ops, routes.x) if self.shared else None
             return self.group.sum(self.routed(ops, routes, shared))
         if self.shared:
             ops.accumulate(stream, self.shared.begin(ops, routes.x), self.shared.down)
@@ -192,5 +192,5 @@ def _check(choice: Choice, experts: int) -> None:
             f"config.json: {experts} experts cannot form {choice.groups} groups, "
             f"of which {choice.best_groups} are chosen"
         )
-    if choice.count > (most := size * choice.best_groups):
-        raise StartupError(f"config.json: a token cannot have {choice.count} of {most} experts")
+    if choice.per_row > (most := size * choice.best_groups):
+        raise StartupError(f"config.json: a token cannot have {choice.per_row} of {most} experts")
