@@ -99,4 +99,10 @@ def v3(scope: Scope) -> Decoder:
 
 
 def v32(scope: Scope) -> Decoder:
+    scope.config.require(indexer_rope_interleave=False, index_topk_freq=1)
     return _decoder(scope, _v3_choice, sparse=True)
+
+
+def adapt_v3(config: ModelConfig) -> ModelConfig:
+    routing = {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
+    return config.with_defaults(routing)
