@@ -126,14 +126,14 @@ def _take_chunk(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
 
     def scores(x: Tensor) -> Tensor:
         if decays.shape[-1] == 1:
-            return (x @ k.mT * between[..., 0]).tril_()
-        return (between * k[..., None, :, :] @ x[..., None])[..., 0].tril_()
+            return x.matmul(k.mT).mul_(between[..., 0]).tril_()
+        return between.mul(k[..., None, :, :]).matmul(x[..., None])[..., 0].tril_()
 
     u = v * strengths
     if delta:
         u -= k * (since_start * strengths) @ state.mT
         u = torch.linalg.solve_triangular(scores(k) * strengths, u, upper=False, unitriangular=True)
-    y = q * since_start @ state.mT + scores(q) @ u
+    y: Tensor = q * since_start @ state.mT + scores(q) @ u
     state.mul_(since_start[..., -1:, :]).add_(u.mT @ (k * between[..., -1, :, :]))
     return y.flatten(1, 2).transpose(1, 2)
 
@@ -142,7 +142,7 @@ def gate(x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
     gates = gates.float().sigmoid() if gating.sigmoid else functional.silu(gates.float())
     if gating.gains is None:
         return (x * gates).to(x.dtype)
-    y = (x * gates if gating.first else x.float()).unflatten(1, (-1, min(gating.size, x.shape[1])))
+    y = (x * gates if gating.first else x.float()).view(len(x), -1, min(gating.size, x.shape[1]))
     squares = y.square().sum(2, keepdim=True)
     if spread := gating.spread:
         padded = functional.pad(squares, (spread.group, spread.groups - spread.group - 1))

@@ -8,7 +8,12 @@ from radixmesh.services.worker.layers import Norm, Ops, Residual
 from radixmesh.services.worker.parts.attention import Projections, SelfAttention
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.mlp import Feed, Mlp
-from radixmesh.services.worker.parts.recurrence import Heads, Mamba, require_free_steps
+from radixmesh.services.worker.parts.recurrence import (
+    Heads,
+    Mamba,
+    convolution_width,
+    require_free_steps,
+)
 from radixmesh.services.worker.parts.scope import Scope
 
 
@@ -63,7 +68,7 @@ def _mamba(layer: Scope, norm: Norm) -> Mamba:
         layer / "mamba",
         Norm(norm.weight.float() * _multiplier(config, "ssm_in"), norm.eps),
         Heads(count, size, config.size("mamba_n_groups", 1), config.size("mamba_d_state", 256)),
-        config.size("mamba_d_conv", 4, least=2),
+        convolution_width(config, "mamba_d_conv"),
         biases=(bias, config.flag("mamba_conv_bias", True), output_bias),
         normed=config.flag("mamba_rms_norm"),
         gate_first=not config.flag("mamba_norm_before_gate", True),

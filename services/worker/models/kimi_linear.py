@@ -8,7 +8,14 @@ from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.experts import Mixture, read_experts
 from radixmesh.services.worker.parts.latent import LatentAttention
 from radixmesh.services.worker.parts.mlp import Feed, Mlp
-from radixmesh.services.worker.parts.recurrence import Controls, Decay, DeltaRule, Heads, Source
+from radixmesh.services.worker.parts.recurrence import (
+    Controls,
+    Decay,
+    DeltaRule,
+    Heads,
+    Source,
+    convolution_width,
+)
 from radixmesh.services.worker.parts.scope import Scope
 
 _ALIASES = {
@@ -42,7 +49,7 @@ def adapt(config: ModelConfig) -> ModelConfig:
 def _delta_rule(inner: Scope, norm: Norm) -> Branch:
     config, hidden = inner.config, inner.config.hidden_size
     count, size = config.size("linear_num_heads"), config.size("linear_head_dim")
-    width, wide = config.size("linear_conv_kernel_dim", 4, least=2), count * size
+    width, wide = convolution_width(config, "linear_conv_kernel_dim"), count * size
     sources = [
         Source(
             inner.matrix(f"{n}_proj", wide, hidden),

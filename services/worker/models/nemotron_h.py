@@ -9,7 +9,12 @@ from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.experts import Mixture, read_experts
 from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.mlp import SquaredMlp
-from radixmesh.services.worker.parts.recurrence import Heads, Mamba, require_free_steps
+from radixmesh.services.worker.parts.recurrence import (
+    Heads,
+    Mamba,
+    convolution_width,
+    require_free_steps,
+)
 from radixmesh.services.worker.parts.scope import Scope
 
 _ALIASES = {
@@ -37,7 +42,7 @@ def _mamba(mixer: Scope, norm: Norm) -> Branch:
         *map(config.size, ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size"))
     )
     biases = bias, config.flag("use_conv_bias", True), bias
-    return Mamba(mixer, norm, heads, config.size("conv_kernel", 4, least=2), biases=biases)
+    return Mamba(mixer, norm, heads, convolution_width(config, "conv_kernel"), biases=biases)
 
 
 def _attention(mixer: Scope, norm: Norm) -> Branch:

@@ -12,6 +12,7 @@ from radixmesh.services.worker.parts.recurrence import (
     GatedAttention,
     Heads,
     Source,
+    convolution_width,
 )
 from radixmesh.services.worker.parts.scope import Scope
 
@@ -47,7 +48,7 @@ def _delta_rule(inner: Scope, norm: Norm) -> Branch:
     b, a = inner.matrix("in_proj_ba", 2 * heads.count, hidden).split(
         each, each, groups=heads.groups
     )
-    width = config.size("linear_conv_kernel_dim", 4, least=2)
+    width = convolution_width(config, "linear_conv_kernel_dim")
     taps = inner.view("conv1d.weight", sum(heads.channels), 1, width)
     return DeltaRule(
         inner,

@@ -186,6 +186,13 @@ class Mamba(_Recurrent):
         return ops.gate(ops.recur(qkv, steps, None, self.recurrence), gates, self.gating)
 
 
+def convolution_width(config: ModelConfig, key: str) -> int:
+    """The kernels' smallest chunk sets the limit."""
+    if (width := config.size(key, 4, least=2)) > 16:
+        raise StartupError(f"config.json: {key}: a convolution over {width} tokens is more than 16")
+    return width
+
+
 def require_free_steps(config: ModelConfig) -> None:
     """transformers would clamp a prompt's steps, but not those of generated tokens."""
     for key in "time_step_limit", "mamba_dt_limit":
