@@ -33,8 +33,11 @@ def test_each_row_sees_each_of_its_keys_once_within_the_bounds(seed):
     for first_row, slot, first, end, rows, part, _, _ in [*wide, *items.narrow]:
         pages = slice(first // 16, -(-end // 16))
         for row in range(first_row, first_row + rows):
-            same = chosen or (step.page_table[slot] == step.page_table[slots[row]])[pages].all()
-            assert same and row < counts[3] and (slot == row or not chosen)
+            if chosen:
+                assert slot == row
+            else:
+                assert (step.page_table[slot] == step.page_table[slots[row]])[pages].all()
+            assert row < counts[3]
             ranges[row].append((first, min(end, ends[row])))
             parts[row].append(part)
     owners = np.full(divider.room, -1)
@@ -43,7 +46,8 @@ def test_each_row_sees_each_of_its_keys_once_within_the_bounds(seed):
         assert (owners[own] < 0).all()
         owners[own] = slot
     for first_row, place, _, end, rows in tiles[:, :5]:
-        assert (owners[place : place + end] == slots[first_row]).all() and first_row >= counts[3]
+        assert (owners[place : place + end] == slots[first_row]).all()
+        assert first_row >= counts[3]
         for row in range(first_row, first_row + rows):
             ranges[row].append((0, end - rows + row - first_row + 1))
             parts[row].append(-1)
