@@ -126,7 +126,7 @@ def _take_chunk(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
 
     def scores(x: Tensor) -> Tensor:
         if decays.shape[-1] == 1:
-            return x.matmul(k.mT).mul_(between[..., 0]).tril_()
+            return x.matmul(k.mT).mul(between[..., 0]).tril_()
         return between.mul(k[..., None, :, :]).matmul(x[..., None])[..., 0].tril_()
 
     u = v * strengths
