@@ -204,7 +204,7 @@ def _choose(
         else:
             ceiling = middle.to(tl.int64)
     # Those above it fill the list from its start, and then the earliest of those on it.
-    above, tied = 0, _count_from(ranks, count, floor.to(tl.int64) + 1, BLOCK)
+    above, tied = 0, _count_from(ranks, count, tl.cast(floor, tl.int64) + 1, BLOCK)
     for start in tl.range(0, count, BLOCK, num_stages=1):
         own = tl.load(ranks + start + lane, start + lane < count, other=-1)
         key = tl.load(keys + start + lane, own >= floor, other=length)

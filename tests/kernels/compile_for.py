@@ -36,6 +36,8 @@ def main():
         attention,
         attention_hopper,
         experts,
+        latent,
+        latent_hopper,
         masks,
         matmul,
         rotary,
@@ -69,6 +71,8 @@ def main():
     weight = empty(4, 1536, 2048)
     tiling = experts.choose_tiling(512, weight)
     experts.grouped(routes, (ints, ints), weight, None, tiling, Activation(1, 7.0))
+    kernels = latent_hopper if latent_hopper.suits(512, 576, 2) else latent
+    kernels.attend(empty(4, 128, 576), latent.Keys(empty(4, 64, 576), ints, 512, 0.1), work, False)
 
 
 if __name__ == "__main__":

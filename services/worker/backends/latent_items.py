@@ -121,4 +121,4 @@ def _items(*columns: int | list[int] | NDArray[np.integer]) -> Ints:
 
 
 def _longest_first(items: Ints) -> Ints:
-    return items[(items[:, 2] - items[:, 3]).argsort(kind="stable")]
+    return items.take((items[:, 2] - items[:, 3]).argsort(kind="stable"), axis=0)

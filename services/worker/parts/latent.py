@@ -159,7 +159,7 @@ def _by_head(scope: Scope, matrix: Matrix, size: int) -> Tensor:
     dtype = torch.float32 if device.type == "cpu" else scope.weights.dtype
     weight = torch.empty(len(matrix), len(matrix.columns), device=device, dtype=dtype)
     matrix.read(weight, None)
-    return weight.unflatten(0, (-1, size))
+    return weight.view(-1, size, weight.shape[1])
 
 
 def _indexer(scope: Scope, query_rank: int, turned: int) -> tuple[Indexer, Matrix, Matrix, Matrix]:
