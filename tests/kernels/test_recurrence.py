@@ -70,6 +70,11 @@ def test_strong_decays_beside_weak_ones_do_not_overflow(check, half, kind, backe
     check(backend, layer, [MIXED[0], MIXED[-1]], 3e-2 if ON_GPU else 4e-3, forget_at_times)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_states_in_plain_torch(check, kind):
+    check(with_torch, random_layer(kind, Heads(4, 64, 2, 128), 6, torch.float32), MIXED[:3], 2e-5)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(
     ("kind", "heads"),

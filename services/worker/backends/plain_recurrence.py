@@ -15,6 +15,8 @@ from radixmesh.services.worker.slots import Step, ragged_range
 
 _FORGOTTEN = -30
 """No logarithm of a decay is lower, so that their sums keep their precision."""
+_LARGE = 1 << 15
+"""A CPU is faster with such states one by one, where they lie: each then stays in its cache."""
 
 
 class Tokens(NamedTuple):
@@ -68,10 +70,8 @@ class Scan:
         tokens = _tokens(self._convolve(qkv, layer), a, b, layer)
         y = tokens.v.new_empty(len(qkv) + 1, *tokens.v.shape[1:])
         if len(rows := self._single_rows):
-            held = state.index_select(0, self._single_slots).float()
             singles = Tokens(*(x[rows] for x in tokens)) if self._chunks else tokens
-            y[rows] = take_token(held, singles, delta)
-            state.index_copy_(0, self._single_slots, held.to(state.dtype))
+            y[rows] = _take_singles(state, self._single_slots, singles, delta)
         if self._chunks:
             held = state.index_select(0, self._long_slots).float()
             # Row -1 pads the chunks. It changes no state.
@@ -101,7 +101,17 @@ def _tokens(qkv: Tensor, a: Tensor, b: Tensor | None, layer: Recurrence) -> Toke
     return Tokens(q * key_size**-0.5, k, v, decays, b.float().sigmoid()[..., None])
 
 
-def take_token(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
+def _take_singles(state: Tensor, slots: Tensor, tokens: Tokens, delta: bool) -> Tensor:
+    if state.is_cpu and state.dtype == torch.float32 and state.stride(0) >= _LARGE:
+        each = zip(slots.tolist(), *(x.split(1) for x in tokens), strict=True)
+        return torch.cat([_take_token(state[slot, None], Tokens(*x), delta) for slot, *x in each])
+    held = state.index_select(0, slots).float()
+    y = _take_token(held, tokens, delta)
+    state.index_copy_(0, slots, held.to(state.dtype))
+    return y
+
+
+def _take_token(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
     """One token for each of `state`'s sequences, which changes in place."""
     q, k, v, decays, strengths = tokens
     state *= decays.exp()[:, :, None]
@@ -113,7 +123,7 @@ def take_token(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
 
 
 def _take_chunk(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
-    """As `take_token`, for [sequences, tokens, heads, numbers].
+    """As `_take_token`, for [sequences, tokens, heads, numbers].
 
     Only a later sum of decays less an earlier one is ever raised, so nothing overflows.
     """
