@@ -1,0 +1,102 @@
+"""A mesh whose worker has two ranks, of which the second is killed, freezes and fails."""
+
+import gzip
+import ipaddress
+import urllib.request
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from radixmesh.client import Client
+from tests.support.mesh import ROOT, Mesh, wait_until
+from tests.support.traffic import Traffic
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "memory").write_text("10000")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mesh(tiny, faults):
+    inject = str(ROOT / "tests/faults/inject")
+    env = {"PYTHONPATH": inject, "FAULTS_FOLDER": str(faults), "FAULTS_RANK": "1"}
+    flags = "--device", "cpu", "--dtype", "float32", "--freeze-timeout", 3, "--tp", 2
+    with Mesh(tiny, *flags, "--profile-dir", faults, env=env) as mesh:
+        yield mesh
+        last = ranks_of(mesh)
+    assert not psutil.wait_procs(last, 5)[1]
+
+
+@pytest.fixture(scope="module")
+def traffic(mesh):
+    return Traffic(mesh.grpc_address, streams=4, tokens=24)
+
+
+def ranks_of(mesh):
+    first = psutil.Process(mesh.pids()["worker"])
+    return [first, *first.children()]
+
+
+@contextmanager
+def restarting(mesh, traffic, cause):
+    before, logged = ranks_of(mesh), len(mesh.log())
+    with traffic:
+        yield before
+        wait_until(lambda: not any(each.is_running() for each in before))
+        traffic.wait_for_all()
+    assert not traffic.wrong
+    [line] = [each for each in mesh.log()[logged:].splitlines() if "restarting the" in each]
+    assert cause in line
+
+
+def test_ranks_listen_only_on_loopback(mesh):
+    hosts = {each.laddr.ip for rank in ranks_of(mesh) for each in rank.net_connections()}
+    assert hosts
+    assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+
+def test_a_profile_is_of_the_first_rank(mesh, faults):
+    def post(route):
+        request = urllib.request.Request(f"{mesh.url}/{route}", b"{}", method="POST")
+        urllib.request.urlopen(request).close()
+
+    post("start_profile")
+    with Client(mesh.grpc_address) as client:
+        client.generate("Hello", max_tokens=2)
+    post("stop_profile")
+    [trace] = faults.glob("*.trace.json.gz")
+    assert b"allreduce" in gzip.decompress(trace.read_bytes())
+
+
+def test_a_new_epoch_keeps_the_ranks(mesh, traffic):
+    before = ranks_of(mesh)
+    with traffic:
+        psutil.Process(mesh.pids()["scheduler"]).kill()
+        wait_until(lambda: mesh.log().count("ready with") == 2)
+        traffic.wait_for_all()
+    assert not traffic.wrong
+    assert ranks_of(mesh) == before
+
+
+def test_a_killed_rank(mesh, traffic):
+    with restarting(mesh, traffic, "rank 1 has ended: it was killed") as ranks:
+        ranks[1].kill()
+
+
+def test_a_frozen_rank(mesh, traffic):
+    with restarting(mesh, traffic, "the worker") as ranks:
+        ranks[1].suspend()
+
+
+def test_steps_shrink_if_one_rank_lacks_memory(mesh, faults):
+    options = {"max_tokens": 5, "temperature": 0}
+    with Client(mesh.grpc_address) as client:
+        roomy = client.generate(list(range(100, 400)), **options)
+        (faults / "memory").write_text("200")
+        squeezed = client.generate(list(range(100, 400)), cache_salt="afresh", **options)
+    assert squeezed.token_ids == roomy.token_ids
+    assert "a step failed: rank 1: RuntimeError" in mesh.log()
