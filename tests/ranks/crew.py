@@ -22,16 +22,21 @@ from tests.support.driving import Job, shared_prefix_jobs
 from tests.support.replica import Replica
 from tests.support.scheduled import Scheduled
 
-_FEW_GPUS = 0 < torch.cuda.device_count() < 4
-
 
 class Crew:
     def __init__(self):
         self._members = []
 
-    def run(self, folder, *trials, **flags):
-        """What each of `trials` returns for its replica's engine. There is one for each replica."""
-        flags = {"dtype": "float32", "disable_cuda_graph": _FEW_GPUS} | SIZES | flags
+    def run(self, folder, *trials, spread=False, **flags):
+        """What each of `trials` returns for its replica's engine. There is one for each replica.
+
+        With `spread`, a single rank acts as if there were other replicas.
+        """
+        flags = (
+            {"dtype": "float32", "disable_cuda_graph": _shares_gpu(flags["tp_size"])}
+            | SIZES
+            | flags
+        )
         settings = Settings(str(folder), attn_dp_size=len(trials), **flags)
         if len(trials) > 1:  # For the filler.
             settings = replace(settings, max_total_tokens=settings.max_total_tokens + 4)
@@ -40,7 +45,7 @@ class Crew:
         pipes = [pipe for _, pipe in self._members[: settings.tp_size]]
         with tempfile.TemporaryDirectory() as meeting:
             for pipe in pipes:
-                pipe.send((settings, meeting, trials))
+                pipe.send((settings, meeting, trials, spread))
             answers = {}
             try:
                 while len(answers) < len(pipes):
@@ -82,15 +87,17 @@ def answers_to(orders, engine):
     """A trial."""
     replica = Replica("", engine)
     with pytest.MonkeyPatch.context() as patch:
-        if _FEW_GPUS:  # gloo waits for the device.
+        if joining.SHARE_GPU in os.environ:  # gloo waits for the device.
             patch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
         return replica.run(*orders)
 
 
+def _shares_gpu(ranks):
+    return 0 < torch.cuda.device_count() < ranks
+
+
 def _work(rank, pipe):
     os.environ[LOCAL_RANK] = str(rank)
-    if _FEW_GPUS:
-        os.environ[joining.SHARE_GPU] = "1"
     while True:
         try:
             pipe.send(_take_part(*pipe.recv()))
@@ -99,9 +106,14 @@ def _work(rank, pipe):
             pipe.send(error)
 
 
-def _take_part(settings, meeting, trials):
+def _take_part(settings, meeting, trials, spread):
+    os.environ.pop(joining.SHARE_GPU, None)
+    if _shares_gpu(settings.tp_size):
+        os.environ[joining.SHARE_GPU] = "1"
     joining.take_device(settings, seat := Seat.of(settings))
     team = joining.form_team(settings, seat, distributed.FileStore(f"{meeting}/store"))
+    if spread:
+        team.across = team.world
     engine, outcome = load(settings, team), None
     if not seat.leads:
         relay.follow(team.replica, engine)

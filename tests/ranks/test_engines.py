@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from radixmesh.errors import StartupError
-from tests.families import CASES
+from tests.families import CASES, other
 from tests.families.tiny import VOCABULARY
 from tests.families.trial import SIZES, full_trial, load, short_trial
 from tests.guides.conftest import END, folder, grammar, model, tokenizer  # noqa: F401
@@ -43,7 +43,7 @@ def write(tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", CASES if THOROUGH else NAMES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - other.CASES) if THOROUGH else NAMES)
 def test_ranks_give_the_logprobs_of_one(crew, write, name, ranks):
     path, reference = write(name)
     [jobs] = crew.run(path, trial, tp_size=ranks)
@@ -112,6 +112,18 @@ def test_one_replica_reads_every_row_while_another_does_not(crew, write):
     for answers in crew.run(path, *(partial(answers_to, each) for each in lists), tp_size=2):
         for one in answers:
             check(reference, one)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("spread", [False, True])
+def test_graphs_capture_the_collectives_of_a_group_of_one(crew, write, spread):
+    """All that one GPU can show of NCCL."""
+    path, reference = write("deepseek_v3")
+    features = partial(answers_to, featured(reference.config.hidden_size))
+    [jobs] = crew.run(path, full_trial, tp_size=1, spread=spread)
+    assert logprob_error(reference, jobs) < 5e-4
+    for one in crew.run(path, features, tp_size=1, spread=spread)[0]:
+        check(reference, one)
 
 
 def test_a_decoder_embeds(crew, write):

@@ -12,8 +12,8 @@ import torch
 from radixmesh.client import Client
 from radixmesh.engine.process import free_ports
 from tests.families.latent import deepseek
+from tests.ranks.streams import Streams, wait_for_end
 from tests.support.mesh import Mesh, wait_until
-from tests.support.traffic import Traffic
 
 SECRET = {"RADIXMESH_LINK_SECRET": "a-secret-of-these-tests"}
 
@@ -27,7 +27,7 @@ def model(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def nodes(model):
-    """Node 0 waits through a node that is refused, and for one that has to wait for it."""
+    """Node 0 starts after a node that it refuses, and before one that it takes."""
     flags = ["--device", "cpu", "--dtype", "float32", "--tp", 2, "--dp", 2, "--enable-dp-attention"]
     flags += "--ep", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_ports(1)[0]}"
 
@@ -45,8 +45,8 @@ def nodes(model):
 
 
 @pytest.fixture(scope="module")
-def traffic(nodes):
-    return Traffic(nodes[0].grpc_address, streams=4, tokens=16, uncached=True)
+def streams(nodes):
+    return Streams(nodes[0])
 
 
 def test_each_replica_has_a_cache_of_its_own_and_the_models_logprobs(nodes, model):
@@ -61,25 +61,22 @@ def test_each_replica_has_a_cache_of_its_own_and_the_models_logprobs(nodes, mode
             assert [each.logprob for each in result.logprobs] == pytest.approx(expected, abs=1e-3)
     with urllib.request.urlopen(f"{nodes[0].url}/server_info") as response:
         states = json.load(response)["internal_states"]
-    print(states)
+    assert [each["evictable_pages"] > 0 for each in states] == [True, True]
+    assert sum(each["evictable_pages"] for each in states) == 2 * len(prompts)
 
 
-def test_a_replica_without_its_scheduler_holds_up_no_other(nodes, traffic):
+def test_one_replicas_scheduler_is_replaced_while_the_ranks_go_on(nodes, streams):
     workers = [each.pids()["worker"] for each in nodes]
-    with traffic:
+    with streams.interrupted():
         psutil.Process(nodes[0].pids()["scheduler"]).kill()
         wait_until(lambda: nodes[0].log().count("ready with") == 3)
-        traffic.wait_for_all()
-    assert not traffic.wrong
     assert workers == [each.pids()["worker"] for each in nodes]
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_a_kill_on_either_node(nodes, traffic, side):
+def test_a_kill_on_either_node(nodes, streams, side):
     before = [psutil.Process(each.pids()["worker"]) for each in nodes]
-    with traffic:
+    with streams.interrupted():
         before[side].kill()
-        wait_until(lambda: not any(each.is_running() for each in before))
-        traffic.wait_for_all()
-    assert not traffic.wrong
+        wait_for_end(before)
     assert f"restarting the worker of replica 0 in 0.0 s: rank {side}" in nodes[1 - side].log()

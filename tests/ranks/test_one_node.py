@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from radixmesh.client import Client
+from tests.ranks.streams import Streams, ranks_of, wait_for_end
 from tests.support.mesh import ROOT, Mesh, wait_until
-from tests.support.traffic import Traffic
 
 
 @pytest.fixture(scope="module")
@@ -28,28 +28,22 @@ def mesh(tiny, faults):
     with Mesh(tiny, *flags, "--profile-dir", faults, env=env) as mesh:
         yield mesh
         last = ranks_of(mesh)
-    assert not psutil.wait_procs(last, 5)[1]
+    wait_for_end(last)
 
 
 @pytest.fixture(scope="module")
-def traffic(mesh):
-    return Traffic(mesh.grpc_address, streams=4, tokens=24)
-
-
-def ranks_of(mesh):
-    first = psutil.Process(mesh.pids()["worker"])
-    return [first, *first.children()]
+def streams(mesh):
+    return Streams(mesh)
 
 
 @contextmanager
-def restarting(mesh, traffic, cause):
+def restarting(mesh, streams, cause):
     before, logged = ranks_of(mesh), len(mesh.log())
-    with traffic:
+    with streams.interrupted():
         yield before
-        wait_until(lambda: not any(each.is_running() for each in before))
-        traffic.wait_for_all()
-    assert not traffic.wrong
-    [line] = [each for each in mesh.log()[logged:].splitlines() if "restarting the" in each]
+        wait_for_end(before)
+    assert "continuing" in (log := mesh.log()[logged:])
+    [line] = [each for each in log.splitlines() if "restarting the" in each]
     assert cause in line
 
 
@@ -72,23 +66,21 @@ def test_a_profile_is_of_the_first_rank(mesh, faults):
     assert b"allreduce" in gzip.decompress(trace.read_bytes())
 
 
-def test_a_new_epoch_keeps_the_ranks(mesh, traffic):
-    before = ranks_of(mesh)
-    with traffic:
-        psutil.Process(mesh.pids()["scheduler"]).kill()
+def test_a_new_epoch_keeps_the_ranks(mesh, streams):
+    before, scheduler = ranks_of(mesh), psutil.Process(mesh.pids()["scheduler"])
+    with streams.interrupted():
+        scheduler.kill()
         wait_until(lambda: mesh.log().count("ready with") == 2)
-        traffic.wait_for_all()
-    assert not traffic.wrong
     assert ranks_of(mesh) == before
 
 
-def test_a_killed_rank(mesh, traffic):
-    with restarting(mesh, traffic, "rank 1 has ended: it was killed") as ranks:
+def test_a_killed_rank(mesh, streams):
+    with restarting(mesh, streams, "rank 1 has ended: it was killed") as ranks:
         ranks[1].kill()
 
 
-def test_a_frozen_rank(mesh, traffic):
-    with restarting(mesh, traffic, "the worker") as ranks:
+def test_a_frozen_rank(mesh, streams):
+    with restarting(mesh, streams, "the worker") as ranks:
         ranks[1].suspend()
 
 

@@ -54,7 +54,9 @@ class Decoder:
         shape = config.vocab_size, config.hidden_size
         group, own = scope.group, Vocabulary(scope.group, config.vocab_size).own
         table = scope.load(scope.view(f"{embedding}.weight", *shape)[own])
-        self.embedding = Embedding(table, embedding_scale, own.start, group.handle and group)
+        self.embedding = Embedding(
+            table, embedding_scale, own.start, group if group.handle else None
+        )
         self.norm = norm
         self.logit_cap = logit_cap
         self.layers = [layer(scope / layers / index, index) for index in range(config.num_layers)]

@@ -10,6 +10,7 @@ from datetime import timedelta
 import psutil
 import torch
 from torch import distributed
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from radixmesh import __version__, ranks
 from radixmesh.checkpoint import locate, read_json
@@ -81,28 +82,30 @@ def open_port(host: str) -> socket.socket:
     return socket.create_server(address, family=family)
 
 
-def open_store(settings: Settings, port: int | None) -> distributed.Store:
+def open_store(settings: Settings, port: int | None) -> Store:
     """Where torch's ranks find each other. Without a `port`, this is rank 0."""
     if not settings.dist_init_addr:
-        return distributed.FileStore(f"{os.environ[ranks.FOLDER]}/store")
+        return FileStore(f"{os.environ[ranks.FOLDER]}/store")
     host, _ = _host_and_port(settings.dist_init_addr)
     if port is not None:
-        return distributed.TCPStore(host, port, timeout=_NEVER)
+        return TCPStore(host, port, timeout=_NEVER)
     try:
         listener = open_port(host)  # torch would listen on every interface.
     except OSError as error:
         raise StartupError(f"--dist-init-addr must be an address of node 0: {error}") from error
     port, own = listener.getsockname()[1], listener.detach()
-    return distributed.TCPStore(host, port, None, True, _NEVER, False, master_listen_fd=own)
+    return TCPStore(host, port, None, True, _NEVER, False, master_listen_fd=own)
 
 
-def form_team(settings: Settings, seat: Seat, store: distributed.Store) -> Team:
+def form_team(settings: Settings, seat: Seat, store: Store) -> Team:
     """Returns once every rank has called it."""
     _choose_interface(settings)
     device, size = choose_device(settings), settings.tp_size
     backend = "gloo"
     if device.type == "cuda" and SHARE_GPU not in os.environ:
         backend = "cpu:gloo,cuda:nccl"
+        # Else NCCL connects each of its algorithms on first use, which may be within a capture.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     distributed.init_process_group(backend, None, _NEVER, size, seat.rank, store)
     world = Group(seat.rank, size, distributed.group.WORLD)
 

@@ -9,8 +9,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypeVar
 
-from torch import distributed
-
 from radixmesh import ranks
 from radixmesh.links import until_first_ends
 from radixmesh.mesh.v1.ranks_pb2 import Word
@@ -36,8 +34,7 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
     meeting = Meeting(seat, settings, joining.facts(settings))
     addresses = settings.worker_address.split(",")
     store = None if seat.rank else joining.open_store(settings, None)
-    if isinstance(store, distributed.TCPStore):
-        greeting.store_port = store.port
+    greeting.store_port = getattr(store, "port", 0)
     if seat.leads and settings.node_rank:
         with joining.open_port(host := joining.own_host(settings)) as probe:
             greeting.address = host_and_port(host, probe.getsockname()[1])
