@@ -85,6 +85,9 @@ CASES = {
     "qwen2": case("qwen2", tie_word_embeddings=True),
     "qwen3": case("qwen3", use_sliding_window=True, sliding_window=9, max_window_layers=1),
     "mistral": case("mistral", sliding_window=11, rope_parameters=THETA),
+    "ministral": case(
+        "ministral", sliding_window=11, layer_types=["full_attention", "sliding_attention"]
+    ),
     # The trial's context is within this length, so the short factors apply.
     "phi3": case("phi3", **PHI3, original_max_position_embeddings=256, sliding_window=17),
     "gemma2": case("gemma2", **GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=4.0),

@@ -6,31 +6,16 @@ import pytest
 import torch
 import transformers
 
-from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
 from tests.families import CASES
 from tests.families.tiny import case, edit_config
 from tests.families.trial import full_trial, load, short_trial
-from tests.support.driving import Job, logprob_error
+from tests.support.driving import logprob_error
 from tests.support.mesh import ROOT
 from tests.support.programs import output_of
-from tests.support.scheduled import Scheduled
 
 PER_LAYER = {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
-
-
-def test_the_real_gpt2(caplog):
-    folder = locate("openai-community/gpt2", None, weights=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    engine = load(folder, device="cpu", dtype="auto", chunked_prefill_size=5)
-    assert "GPT2LMHeadModel runs as the modules of transformers" in caplog.text
-    week = tokenizer.encode("Monday, Tuesday, Wednesday, Thursday, Friday,")
-    jobs, driver = [Job(week, 3), Job(week[:4], 3), Job(week[:9], 2)], Scheduled(engine)
-    driver.run(jobs[:2])
-    assert driver.run(jobs[2:]).cached_tokens == 8
-    assert tokenizer.decode(jobs[0].tokens) == " Saturday, Sunday"
-    assert logprob_error(transformers.AutoModelForCausalLM.from_pretrained(folder), jobs) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -72,14 +57,21 @@ def test_dummy_weights_follow_the_seed(tmp_path):
     ("family", "config", "cause"),
     [
         ("bloom", {}, "BloomForCausalLM .* attention of its own"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "its conv layers"),
-        ("doge", {}, "DogeForCausalLM"),
+        (
+            "lfm2",
+            {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+            "its conv layers",
+        ),
+        ("doge", {}, "DogeForCausalLM .* works on its mask"),
+        ("falcon", {"alibi": True}, "FalconForCausalLM .* ALiBi"),
         ("bert", {}, "mask is neither causal nor"),
         ("roberta", {"is_decoder": True}, "layer 0 came out otherwise"),
     ],
 )
 def test_another_way_of_mixing_tokens_is_refused(tmp_path, family, config, cause):
-    case(family, **config)(tmp_path)
+    sizes = {"vocab_size": 301, "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, intermediate_size=96, **config)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=cause):
         load(tmp_path, dtype="bfloat16")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ class Mask:
 
     sees: Callable[..., Tensor]
     window: int
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError("its attention works on its mask, as with ALiBi or another bias")
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:

@@ -49,6 +49,8 @@ def describe(config: ModelConfig) -> ModelConfig:
     width = getattr(text, "intermediate_size", None)
     return config.text_model().with_values(
         native=native,
+        rope_parameters=getattr(text, "rope_parameters", None),
+        rope_scaling=None,
         vocab_size=text.vocab_size,
         hidden_size=getattr(text, "word_embed_proj_dim", text.hidden_size),
         intermediate_size=max(width) if isinstance(width, list) else width,
