@@ -32,6 +32,8 @@ def load_vocabulary(
         spec, newest = json.loads(source.to_str()), None
     added = {int(key): token for key, token in (newest or {}).items()}
     added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
+    # Gemma 3's smaller models have no logit for their tokenizer's image token.
+    added = {key: token for key, token in added.items() if size is None or key < size}
     added |= {token_id: {"content": "", "special": True} for token_id in end_ids}
     # Text that a grammar forces is tokenized, and must come out as exactly that text. So no text
     # may spell a marker, and none may be normalized or get a space in front.

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from radixmesh.errors import StartupError
+from radixmesh.matchers import load_vocabulary
 from radixmesh.services.tokenizer.loading import load_tokenizer
 from radixmesh.settings import Settings
 from tests.support.mesh import ROOT
@@ -38,3 +39,10 @@ def test_a_tokenizer_that_names_its_own_code_needs_only_tokenizer_json(smollm2, 
         load_tokenizer(Settings(str(tmp_path)))
     (tmp_path / "tokenizer.json").symlink_to(smollm2 / "tokenizer.json")
     assert load_tokenizer(Settings(str(tmp_path))).encode("Hello world") == [19556, 905]
+
+
+def test_grammars_pass_over_an_added_token_that_the_model_lacks(smollm2, tmp_path):
+    spec = json.loads((smollm2 / "tokenizer.json").read_text())
+    spec["added_tokens"].append({"id": 49152, "content": "<image_soft_token>", "special": True})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    assert load_vocabulary(Settings(str(tmp_path)), 49152, [2]).vocab_size == 49152
