@@ -21,7 +21,7 @@ def load(folder, dtype, **settings):
 
 @pytest.mark.parametrize(("family", "exact"), [("qwen2", True), ("qwen3", False)])
 def test_mixed_steps_and_shared_prefixes(tmp_path, monkeypatch, half, family, exact):
-    monkeypatch.setattr(lanes, "_CASCADE_BYTES", 1)
+    monkeypatch.setattr(lanes, "CASCADE_BYTES", 1)
     model = tiny_model(family, vocab_size=304, hidden_size=128, intermediate_size=128)
     model.save_pretrained(tmp_path)
     dtype = torch.float32 if exact else half
