@@ -7,6 +7,10 @@ import torch
 import transformers
 
 from radixmesh.errors import StartupError
+from radixmesh.services.worker import fallback
+from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.group import Group, Team
+from radixmesh.services.worker.parts.scope import Scope
 from tests.families import CASES
 from tests.families.tiny import case, edit_config
 from tests.families.trial import full_trial, load, short_trial
@@ -100,6 +104,12 @@ def test_what_this_path_lacks_is_refused(tmp_path, changes, flags, cause):
     edit_config(tmp_path, **changes)
     with pytest.raises(StartupError, match=cause):
         load(tmp_path, **flags)
+
+
+def test_ranks_are_refused():
+    config = ModelConfig({"architectures": ["Olmo2ForCausalLM"]}, {})
+    with pytest.raises(StartupError, match="--tp-size"):
+        fallback.build(Scope(config, None, 64, team=Team(world=Group(0, 2))))
 
 
 def test_a_worker_imports_transformers_only_for_this_path():
