@@ -28,12 +28,17 @@ class Tiling(NamedTuple):
 
 def choose_tiling(share: float, weight: Tensor) -> Tiling:
     """`share` is an expert's rows on average. Most experts should need only one tile of them."""
-    m = 16 if share <= 6 else 32 if share <= 16 else 64 if share <= 48 else 128
-    if not HOPPER or weight.itemsize != 2 or weight.shape[2] % 8:
-        return Tiling(min(m, 64), 64, 128 // weight.itemsize, 4, 3)
-    if m == 128:
-        return Tiling(m, 256, 64, 8, 4, True)
-    return Tiling(m, 128, 64, 4, 4, True)
+    m = 16 if share <= 8 else 32 if share <= 20 else 64
+    if weight.itemsize != 2:
+        return Tiling(m, 64, 32, 4, 3)
+    if share <= 44:
+        return Tiling(m, 64, 128, 4, 3)
+    bulk = HOPPER and weight.shape[2] % 8 == 0
+    return (
+        Tiling(128, 256, 64, 8, 4, bulk)
+        if bulk and share > 96
+        else Tiling(128, 128, 64, 8, 3, bulk)
+    )
 
 
 @triton.jit

@@ -58,7 +58,7 @@ def _up(
 
 def up_tiling(block_k: int) -> tuple[int, int]:
     """Rows of the weight for each program, and its warps."""
-    return min(max(8192 // block_k, 2), 16), min(max(block_k // 1024, 2), 16)
+    return min(max(4096 // block_k, 2), 16), min(max(block_k // 512, 4), 16)
 
 
 def up(
@@ -135,7 +135,7 @@ def _down(
 
 def down_tiling(k: int) -> tuple[int, int, int, int]:
     """A block's outputs and inputs, how many blocks are read early, and the warps."""
-    return (2, min(triton.next_power_of_2(k), 1024), 8, 4) if k <= 4096 else (2, 4096, 4, 16)
+    return (4, min(triton.next_power_of_2(k), 1024), 4, 4) if k <= 4096 else (2, 4096, 4, 16)
 
 
 def down(
