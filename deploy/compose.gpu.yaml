@@ -10,6 +10,7 @@ services:
       radixmesh run worker "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
       --config /etc/radixmesh.yaml --replica ${REPLICA:-0} --worker-address unix:/sockets/worker
       --device cuda
+    shm_size: 8gb # NCCL's, if --tp-size divides the model. Only what is used takes memory.
     deploy:
       resources:
         reservations:

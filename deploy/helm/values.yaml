@@ -51,8 +51,10 @@ tokenizer:
 # A replica is one pod, with a worker, a scheduler and a detokenizer.
 replica:
   count: 1
-  # The resource of which a worker asks for one. With "", it runs on the CPU.
+  # The resource of which a worker asks for `gpuCount`. With "", it runs on the CPU.
   gpu: nvidia.com/gpu
+  # The worker's --tp-size. Give it a core and the memory below for each.
+  gpuCount: 1
   # How long a worker may take to download and load.
   startSeconds: 3600
   # An upgrade needs a spare GPU. Without one, swap these two numbers.

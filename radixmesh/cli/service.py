@@ -21,7 +21,7 @@ from radixmesh.errors import StartupError
 from radixmesh.links import until_first_ends
 from radixmesh.members import tick_seconds
 from radixmesh.metrics import process
-from radixmesh.ranks import RankLostError, Seat
+from radixmesh.ranks import RankLostError
 from radixmesh.settings import Service, Settings
 from radixmesh.startup import phase
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def run(service: Service, settings: Settings, socket_folder: str | None) -> NoReturn:
     """Run until SIGINT or SIGTERM. Only a supervisor passes its `socket_folder`."""
-    logs.configure(f"rank {rank}" if (rank := Seat.of(settings).rank) else service, settings)
+    logs.configure(service, settings)
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: _exit(0))
     lifeline = Lifeline(socket_folder) if socket_folder else None

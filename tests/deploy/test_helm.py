@@ -119,6 +119,16 @@ def test_by_default_a_worker_has_a_gpu_and_secrets_are_new(settings_of):
     assert min(len(base64.b64decode(each)) for each in made) >= 32
 
 
+def test_a_worker_with_several_gpus_has_as_many_ranks_and_shared_memory(settings_of):
+    objects = render({"replica": {"gpuCount": 4}, "flags": {"ep-size": 2}})
+    worker = containers(objects)["worker"]
+    assert worker["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert settings_of(objects, "worker").tp_size == 4
+    assert settings_of(objects, "scheduler").tp_size == 1
+    assert {"name": "shm", "mountPath": "/dev/shm"} in worker["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod(objects, "replica")["volumes"]
+
+
 def test_each_service_reads_the_secrets_that_it_needs_and_has_no_other(settings_of):
     objects = render({})
     for service, container in containers(objects).items():
@@ -159,6 +169,8 @@ def test_values_reach_their_places(settings_of):
         ({"replicas": 2}, "replicas"),
         ({"gateway": {"cuont": 2}}, "cuont"),
         ({"flags": {"port": 8000}}, "port"),
+        ({"flags": {"tp-size": 2}}, "tp-size"),
+        ({"replica": {"gpu": "", "gpuCount": 2}}, "replica.gpuCount"),
         *(({"flags": {name: "hush"}}, f"flags.{name}") for name in SECRETS),
         ({"redis": {"url": "redis://mine"}}, "existingSecret"),
         ({"autoscaling": {"enabled": True}}, "monitoring.enabled"),

@@ -42,7 +42,8 @@ def restarting(mesh, streams, cause):
     with streams.interrupted():
         yield before
         wait_for_end(before)
-    assert "continuing" in (log := mesh.log()[logged:])
+    log = mesh.log()[logged:]
+    assert "continuing" in log
     [line] = [each for each in log.splitlines() if "restarting the" in each]
     assert cause in line
 

@@ -74,6 +74,10 @@ template:
     volumes:
       - {name: flags, configMap: {name: {{ include "radixmesh.name" .root }}}}
       - {name: tmp, emptyDir: {}}
+      {{- if and (eq .part "replica") (gt (int $values.replica.gpuCount) 1) }}
+      {{- /* NCCL needs more than a container's 64 MB. */}}
+      - {name: shm, emptyDir: {medium: Memory}}
+      {{- end }}
       {{- if and $values.cache.existingClaim (ne .part "gateway") }}
       - {name: cache, persistentVolumeClaim: {claimName: {{ $values.cache.existingClaim | quote }}}}
       {{- else }}
@@ -165,6 +169,9 @@ topologySpreadConstraints:
     - {name: flags, mountPath: /etc/radixmesh, readOnly: true}
     - {name: tmp, mountPath: /tmp}
     - {name: cache, mountPath: /cache}
+    {{- if and $worker (gt (int $values.replica.gpuCount) 1) }}
+    - {name: shm, mountPath: /dev/shm}
+    {{- end }}
     {{- if and $gateway $values.gateway.tlsSecret }}
     - {name: tls, mountPath: /tls, readOnly: true}
     {{- end }}

@@ -1,5 +1,5 @@
 {{- range $flag, $_ := .Values.flags }}
-{{- if regexMatch "^-*(host|port|grpc.port|model(.path)?|device|redis.url|replica|.*.address)$" $flag }}
+{{- if regexMatch "^-*(host|port|grpc.port|model(.path)?|device|redis.url|replica|tp.size|tensor.parallel.size|nnodes|.*.address)$" $flag }}
 {{- fail (printf "flags.%s is set by the chart" $flag) }}
 {{- end }}
 {{- if regexMatch "(?i)(api.key|secret|password)$" $flag }}
