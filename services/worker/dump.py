@@ -21,6 +21,7 @@ from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.layers import Embedding, Linear, Model, Norm, Ops, Residual
 from radixmesh.services.worker.parts.attention import SelfAttention
 from radixmesh.services.worker.parts.experts import Experts, Mixture, Router
+from radixmesh.services.worker.parts.latent import LatentAttention
 from radixmesh.services.worker.parts.mlp import Mlp
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.tap import Tap
@@ -33,6 +34,14 @@ _MODULES: dict[type, dict[str, str]] = {
         "norm": "input_layernorm",
         "qkv": "self_attn.qkv_proj",
         "attention": "self_attn.attn",
+        "output": "self_attn.o_proj",
+    },
+    LatentAttention: {
+        "norm": "input_layernorm",
+        "compress": "self_attn.fused_qkv_a_proj_with_mqa",
+        "query_norm": "self_attn.q_a_layernorm",
+        "query": "self_attn.q_b_proj",
+        "latent": "self_attn.attn",
         "output": "self_attn.o_proj",
     },
     Mlp: {"norm": "post_attention_layernorm", "up": "mlp.act_fn", "output": "mlp.down_proj"},
