@@ -56,7 +56,7 @@ CLAMPED, WEIGHTED = Activation(Gate.SILU, 0.8, 1.7), Activation(Gate.GELU, weigh
 @pytest.mark.parametrize(
     ("rows", "activation"),
     [(rows, each) for rows in (1, 13) for each in (SILU, RELU2, CLAMPED, WEIGHTED)]
-    + [(40, CLAMPED), (100, WEIGHTED), (530, SILU)],
+    + [(40, CLAMPED), (70, RELU2), (110, WEIGHTED), (530, SILU)],
 )
 def test_mix_with_some_of_the_experts_and_padding(device, half, close, rows, activation):
     def rand(*shape):

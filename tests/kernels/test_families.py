@@ -8,6 +8,7 @@ from tests.support.driving import logprob_error
 
 NAMES = [
     "llama",
+    "grok1",
     "vaultgemma",
 ]
 
