@@ -13,6 +13,9 @@ from radixmesh.vocabulary import find_tokenizer
 
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _MESSAGE_CHARACTERS = 400
+_SLICES = [r"[\x20\x0A\x0D\x09]+"]
+_SLICES += [r'[^"\\\x00-\x1F\x7F]' + count for count in ("{1,5}", "{1,8}", "{1,12}", "{1,30}", "+")]
+"""Sets of tokens that a mask can allow at once. These halve its cost near a string's maxLength."""
 
 
 def is_marker(content: str, special: bool) -> bool:
@@ -49,7 +52,7 @@ def load_vocabulary(
     spec["normalizer"] = _verbatim(spec.get("normalizer"))
     spec["pre_tokenizer"] = _verbatim(spec.get("pre_tokenizer"))
     spec["truncation"] = spec["padding"] = spec["post_processor"] = None
-    return LLTokenizer(json.dumps(spec), size, list(end_ids) or None)
+    return LLTokenizer(json.dumps(spec), size, list(end_ids) or None, _SLICES)
 
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
