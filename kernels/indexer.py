@@ -13,7 +13,7 @@ from radixmesh.kernels.attention import Work
 from radixmesh.kernels.latent import angles_at, block_of, cells_of, store_turned
 from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
 
-TILING = (128, 4, 3)
+TILING, WARPS, TOGETHER = (64, 4, 4), 8, 2
 
 
 @triton.jit
@@ -81,18 +81,16 @@ def turn_and_store(
 
 
 @triton.jit
-def _keys_of(step, row, BLOCK_SPANS: tl.constexpr):
-    """A row's pages, and how many keys it has. Padding has none."""
-    table, width, positions, spans, num_spans = step
-    span = tl.arange(0, BLOCK_SPANS)
+def _slot_of(spans, num_spans, rows, BLOCK_SPANS: tl.constexpr):
+    """For rows as [1, rows], or for one. Padding has -1."""
+    span = tl.arange(0, BLOCK_SPANS)[:, None]
     words, inside = spans + 3 * span, span < num_spans
-    within = row - tl.load(words, inside, other=0)
+    within = rows - tl.load(words, inside, other=0)
     own = (within >= 0) & (within < tl.load(words + 1, inside, other=0))
-    slot = tl.max(tl.where(own, tl.load(words + 2, inside), -1))
-    return table + slot * width, tl.where(slot < 0, 0, tl.load(positions + row) + 1)
+    return tl.max(tl.where(own, tl.load(words + 2, inside), -1), 0)
 
 
-@triton.jit(do_not_specialize=["num_spans", "first_row", "least"])
+@triton.jit(do_not_specialize=["num_spans", "first_row", "end_row", "least"])
 def _score(
     ranks,
     cache,
@@ -103,6 +101,7 @@ def _score(
     spans,
     num_spans,
     first_row,
+    end_row,
     least,
     QUERY_STRIDE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -111,41 +110,57 @@ def _score(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     CHOSEN: tl.constexpr,
     BLOCK_SPANS: tl.constexpr,
 ):
-    """Neighbouring programs have the same keys of neighbouring rows, which the L2 cache serves."""
-    row = first_row + tl.program_id(0)
-    length = tl.load(positions + row) + 1
-    share = tl.cdiv(tl.maximum(tl.cdiv(length, tl.num_programs(1)), least), BLOCK_N) * BLOCK_N
+    """A program has a share of the keys of a few rows. Rows of one span read them together."""
+    row, r = first_row + tl.program_id(0) * ROWS, tl.arange(0, ROWS)
+    lengths = tl.load(positions + row + r, row + r < end_row, other=-1) + 1
+    lengths = tl.where(lengths > CHOSEN, lengths, 0)
+    share = tl.maximum(tl.cdiv(tl.max(lengths), tl.num_programs(1)), least)
+    share = tl.cdiv(share, BLOCK_N) * BLOCK_N
     first = tl.program_id(1) * share
     await_inputs()
-    if (length <= CHOSEN) | (first >= length):
+    if first >= tl.max(lengths):
         return
-    pages, length = _keys_of((table, WIDTH, positions, spans, num_spans), row, BLOCK_SPANS)
-    end, row = tl.minimum(first + share, length), row.to(tl.int64)
-    h, d = tl.arange(0, BLOCK_HEADS)[None, :], tl.arange(0, BLOCK_D)
-    queries += row * QUERY_STRIDE + h * SIZE + d[:, None]
-    q = tl.load(queries, (h < HEADS) & (d[:, None] < SIZE), other=0)
-    weights = tl.load(weights + row * WEIGHT_STRIDE + h, h < HEADS, other=0).to(tl.float32)
-    ranks += tl.program_id(0).to(tl.int64) * 2 * WIDTH * PAGE
-    for start in range(first, end, BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        cells = cells_of(pages, n, end, PAGE)[:, None]
-        keys = tl.load(cache + cells * SIZE + d[None, :], d[None, :] < SIZE, other=0)
-        scores = tl.sum(tl.maximum(tl.dot(keys, q, input_precision="ieee"), 0) * weights, 1)
-        bits = scores.to(tl.int32, bitcast=True)
-        tl.store(ranks + n, (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 1) + (1 << 30), n < end)
+    slots = _slot_of(spans, num_spans, (row + r)[None, :], BLOCK_SPANS)
+    m, d = tl.arange(0, ROWS * BLOCK_HEADS)[None, :], tl.arange(0, BLOCK_D)
+    rows, h = (row + m // BLOCK_HEADS).to(tl.int64), m % BLOCK_HEADS
+    inside = (rows < end_row) & (h < HEADS)
+    queries += rows * QUERY_STRIDE + h * SIZE + d[:, None]
+    q = tl.load(queries, inside & (d[:, None] < SIZE), other=0)
+    weights = tl.load(weights + rows * WEIGHT_STRIDE + h, inside, other=0).to(tl.float32)
+    ranks += (row + r - first_row).to(tl.int64)[None, :] * 2 * WIDTH * PAGE
+    while tl.max(lengths) > first:
+        slot = tl.max(tl.where(lengths > first, slots, -1))
+        ends = tl.where(slots == slot, tl.minimum(lengths, first + share), 0)
+        lengths, end = tl.where(slots == slot, 0, lengths), tl.max(ends)
+        for start in range(first, end, BLOCK_N):
+            n = start + tl.arange(0, BLOCK_N)
+            cells = cells_of(table + slot * WIDTH, n, end, PAGE)[:, None]
+            keys = tl.load(cache + cells * SIZE + d[None, :], d[None, :] < SIZE, other=0)
+            scores = tl.maximum(tl.dot(keys, q, input_precision="ieee"), 0) * weights
+            bits = tl.sum(scores.reshape(BLOCK_N, ROWS, BLOCK_HEADS), 2).to(tl.int32, bitcast=True)
+            own = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 1) + (1 << 30)
+            tl.store(ranks + n[:, None], own, n[:, None] < ends[None, :])
 
 
 @triton.jit
-def _count_from(ranks, count, least, BLOCK: tl.constexpr):
-    found = 0
-    for start in tl.range(0, count, BLOCK, num_stages=1):
-        n = start + tl.arange(0, BLOCK)
-        found += tl.sum((tl.load(ranks + n, n < count, other=-1) >= least).to(tl.int32))
+def _count(flags):
+    return tl.sum(flags.to(tl.int32))
+
+
+@triton.jit
+def _count_from(candidates, least):
+    """Usually their first block, which is in registers, is all that there is."""
+    block, ranks, count = candidates
+    found = _count(block >= least)
+    for start in tl.range(block.numel, count, block.numel, num_stages=1):
+        n = start + tl.arange(0, block.numel)
+        found += _count(tl.load(ranks + n, n < count, other=-1) >= least)
     return found
 
 
@@ -166,7 +181,8 @@ def _choose(
 ):
     """Reads a row's ranks twice, and searches only among a few more than it takes."""
     row, lane = first_row + tl.program_id(0), tl.arange(0, BLOCK)
-    pages, length = _keys_of((table, WIDTH, positions, spans, num_spans), row, BLOCK_SPANS)
+    slot = tl.max(_slot_of(spans, num_spans, row, BLOCK_SPANS))
+    pages, length = table + slot * WIDTH, tl.where(slot < 0, 0, tl.load(positions + row) + 1)
     chosen += row.to(tl.int64) * CHOSEN
     await_inputs()
     if length <= CHOSEN:
@@ -177,37 +193,47 @@ def _choose(
 
     # A floor that enough of the lanes' best ranks reach is reached by enough of all ranks.
     best = tl.full((BLOCK,), -1, tl.int32)
-    for start in tl.range(0, length, BLOCK, num_stages=3):
+    for start in tl.range(0, length, BLOCK, num_stages=4):
         best = tl.maximum(best, tl.load(ranks + start + lane, start + lane < length, other=-1))
-    floor = 0
-    for bit in range(30, 14, -1):
+    floor, ceiling = 0, tl.max(best).to(tl.int64) + 1
+    for bit in range(30, 15, -1):
         higher = floor + (1 << bit)
-        floor = tl.where(tl.sum((best >= higher).to(tl.int32)) >= CHOSEN, higher, floor)
-    count = 0
-    for start in tl.range(0, length, BLOCK, num_stages=1):
+        floor = tl.where(_count(best >= higher) >= CHOSEN, higher, floor)
+
+    # Each lane moves its candidates up by itself, and then the few blocks that they fill close up.
+    depths = tl.zeros((BLOCK,), tl.int32)
+    for start in tl.range(0, length, BLOCK, num_stages=4):
         own = tl.load(ranks + start + lane, start + lane < length, other=-1)
-        kept = (own >= floor).to(tl.int32)
-        at = count + tl.cumsum(kept) - 1
-        count += tl.sum(kept)
+        tl.debug_barrier()  # Several warps may hold one lane.
+        tl.store(ranks + depths * BLOCK + lane, own, own >= floor)
+        tl.store(keys + depths * BLOCK + lane, start + lane, own >= floor)
+        depths += own >= floor
+    tl.debug_barrier()
+    count = 0
+    for depth in tl.range(tl.max(depths), num_stages=1):
+        at, kept = depth * BLOCK + lane, depth < depths
+        own, key = tl.load(ranks + at, kept), tl.load(keys + at, kept)
+        at = count + tl.cumsum(kept.to(tl.int32)) - 1
+        count += _count(kept)
         tl.debug_barrier()
-        tl.store(ranks + at, own, own >= floor)
-        tl.store(keys + at, start + lane, own >= floor)
+        tl.store(ranks + at, own, kept)
+        tl.store(keys + at, key, kept)
     tl.debug_barrier()
 
     # Enough ranks reach the floor, and too few the ceiling.
-    ceiling, enough = tl.max(best).to(tl.int64) + 1, count
+    candidates, enough = (tl.load(ranks + lane, lane < count, other=-1), ranks, count), count
     while (enough > CHOSEN) & (ceiling - floor > 1):
         middle = ((ceiling + floor) // 2).to(tl.int32)
-        found = _count_from(ranks, count, middle, BLOCK)
+        found = _count_from(candidates, middle)
         if found >= CHOSEN:
             floor, enough = middle, found
         else:
             ceiling = middle.to(tl.int64)
-    # Those above it fill the list from its start, and then the earliest of those on it.
-    above, tied = 0, _count_from(ranks, count, tl.cast(floor, tl.int64) + 1, BLOCK)
+    # Those above the floor fill the list from its start, and those on it what is left.
+    above, tied = 0, _count_from(candidates, tl.cast(floor, tl.int64) + 1)
     for start in tl.range(0, count, BLOCK, num_stages=1):
         own = tl.load(ranks + start + lane, start + lane < count, other=-1)
-        key = tl.load(keys + start + lane, own >= floor, other=length)
+        key = tl.load(keys + start + lane, start + lane < count, other=length)
         is_above, is_tied = (own > floor).to(tl.int32), (own == floor).to(tl.int32)
         at = tl.where(own > floor, above + tl.cumsum(is_above), tied + tl.cumsum(is_tied)) - 1
         tl.store(chosen + at, cells_of(pages, key, length, PAGE), (own >= floor) & (at < CHOSEN))
@@ -234,18 +260,19 @@ def choose(
     step = table, work.positions, spans, len(spans)
     shape = width, page_size, count, triton.next_power_of_2(len(table))
     block, warps, stages = TILING if cache.itemsize == 2 else (32, 4, 2)
+    together = TOGETHER if work.has_wide else 1
     for first in range(0, rows, at_once):
         own = min(at_once, rows - first)
         shares = min(max(4 * PROCESSORS // own, 16), triton.cdiv(width * page_size, block))
-        _score[own, shares](
-            *(ranks, cache, queries, weights, *step, first, min(32 * own, 2048)),
+        _score[triton.cdiv(own, together), shares](
+            *(ranks, cache, queries, weights, *step, first, first + own, min(32 * own, 2048)),
             *(queries.stride(0), weights.stride(0), heads, size, block_of(heads), block_of(size)),
-            *(block, *shape),
+            *(block, together, *shape),
             num_warps=warps,
             num_stages=stages,
             **OVERLAP,
         )
         _choose[(own,)](
-            *(chosen, ranks, *step, first, *shape, block_of(2 * count)), num_warps=8, **OVERLAP
+            *(chosen, ranks, *step, first, *shape, block_of(2 * count)), num_warps=WARPS, **OVERLAP
         )
     return chosen

@@ -17,6 +17,7 @@ from torch import Tensor
 from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, job_of_turn, num_turns
 from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
 
+MERGED, TILING = 2048, None
 PART_BITS = 10
 """A row's entry in `first_parts` has its number of parts in these, and its first part above."""
 
@@ -289,10 +290,11 @@ def attend(heads: Tensor, keys: Keys, work: Work, wide: bool) -> None:
     size = heads.shape[2]
     most = most_queries(size, heads.itemsize)
     grid, arguments, queries = arguments_of(heads, keys, work, wide, most)
+    block, warps, stages = TILING or (most, 4 if queries == 16 else 8, 2)
     _absorbed[grid](
-        *(*arguments, queries, most, block_of(keys.latent), block_of(size - keys.latent)),
-        num_warps=4 if queries == 16 else 8,
-        num_stages=2,
+        *(*arguments, queries, block, block_of(keys.latent), block_of(size - keys.latent)),
+        num_warps=warps,
+        num_stages=stages,
         **OVERLAP,
     )
 
@@ -307,42 +309,41 @@ def _merge(
     LATENT: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
-    PIECES: tl.constexpr,
     PIECE: tl.constexpr,
 ):
-    """A program has some pieces of a row, each of which lies within one head."""
+    """A program takes pieces of one row, each of which lies within a head."""
     row = tl.program_id(1).to(tl.int64)
     entry = tl.load(first_parts + row)
-    first, count = (entry >> _PART_BITS).to(tl.int64), entry - (entry >> _PART_BITS << _PART_BITS)
+    first = entry >> _PART_BITS
+    count = entry - (first << _PART_BITS)
     await_inputs()
     if count < 2:
         return
     IN_HEAD: tl.constexpr = (LATENT + PIECE - 1) // PIECE
-    piece = tl.program_id(0) * PIECES + tl.arange(0, PIECES)[None, :, None]
-    head = tl.minimum(piece // IN_HEAD, HEADS - 1)
-    c = piece % IN_HEAD * PIECE + tl.arange(0, PIECE)[None, None, :]
-    mixed, total = tl.zeros((1, PIECES, PIECE), tl.float32), tl.zeros((1, PIECES, 1), tl.float32)
-    peak = total + NO_PEAK
-    for start in tl.range(0, count, BLOCK_PARTS, num_stages=1):
-        part = start + tl.arange(0, BLOCK_PARTS)[:, None, None]
-        at = (first + part) * HEADS + head
-        logs = tl.load(weights + at, part < count, other=float("-inf"))
-        values = tl.load(parts + at * SIZE + c, (part < count) & (c < LATENT), other=0)
-        new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
-        shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        mixed = mixed * fade + tl.sum(shares * values, 0, keep_dims=True)
-        peak, total = new_peak, total * fade + tl.sum(shares, 0, keep_dims=True)
-    inside = (piece < HEADS * IN_HEAD) & (c < LATENT)
-    tl.store(heads + (row * HEADS + head) * SIZE + c, mixed / total, inside)
+    for piece in tl.range(tl.program_id(0), HEADS * IN_HEAD, tl.num_programs(0), num_stages=1):
+        head, c = piece // IN_HEAD, piece % IN_HEAD * PIECE + tl.arange(0, PIECE)
+        mixed, peak, total = tl.zeros((PIECE,), tl.float32), NO_PEAK, 0.0
+        for start in tl.range(0, count, BLOCK_PARTS, num_stages=1):
+            part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+            at = (first + part).to(tl.int64) * HEADS + head
+            logs = tl.load(weights + at, part < count, other=float("-inf"))
+            values = tl.load(parts + at * SIZE + c, (part < count) & (c < LATENT), other=0)
+            new_peak = tl.maximum(peak, tl.max(logs))
+            shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            mixed = mixed * fade + tl.sum(shares * values, 0)
+            peak, total = new_peak, total * fade + tl.sum(shares)
+        tl.store(heads + (row * HEADS + head) * SIZE + c, mixed / total, c < LATENT)
 
 
 def merge(heads: Tensor, latent: int, work: Work, rows: int) -> None:
-    """Those of the first `rows` rows that have several parts."""
+    """Those of the first `rows` rows that have several parts. Few rows have many."""
     _, count, size = heads.shape
-    block_parts = min(max(triton.next_power_of_2(PROCESSORS // rows), 2), 32)
-    piece, pieces = min(block_of(latent), 128), 32 // block_parts
-    _merge[triton.cdiv(count * triton.cdiv(latent, piece), pieces), rows](
+    block_parts = 64 if rows <= 4 else 16 if rows <= 16 else 4
+    piece = min(block_of(latent), MERGED // block_parts)
+    programs = min(count * triton.cdiv(latent, piece), triton.cdiv(32 * PROCESSORS, rows))
+    _merge[programs, rows](
         *(heads, work.first_parts, work.parts, work.weights),
-        *(count, latent, size, block_parts, pieces, piece),
+        *(count, latent, size, block_parts, piece),
+        num_warps=1,
         **OVERLAP,
     )

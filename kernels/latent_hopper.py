@@ -20,7 +20,6 @@ from radixmesh.kernels.latent import Keys, arguments_of, cells_of, part_of, quer
 from radixmesh.kernels.launch import HOPPER, OVERLAP, await_inputs
 
 MOST_QUERIES = 64
-EAGER = None
 
 _BLOCK = gl.constexpr(64)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
@@ -91,7 +90,6 @@ def _absorbed(
     SIZE: gl.constexpr,
     BLOCKS: gl.constexpr,
     M: gl.constexpr,
-    EAGER: gl.constexpr,
 ):
     FEW: gl.constexpr = M < 64
     KEYS: gl.constexpr = 0 if FEW else 1  # Their axis in the scores.
@@ -118,8 +116,6 @@ def _absorbed(
             gl.thread_barrier()
             _copy(q, q_turned, heads, rows * HEADS + own, real, ROWWISE)
             cells = _fetch(ring, keys, cells, first, PAGE, ROWWISE)
-            if EAGER:
-                cells = _fetch(ring, keys, cells, first + _BLOCK, PAGE, ROWWISE)
             queries = queries_of(tile, gl.arange(0, M, gl.SliceLayout(KEYS, SCORES)), HEADS)
             limits = gl.expand_dims(gl.minimum(gl.load(positions + queries[0]) + 1, end), KEYS)
             key = gl.expand_dims(gl.arange(0, _BLOCK, gl.SliceLayout(1 - KEYS, SCORES)), 1 - KEYS)
@@ -128,13 +124,12 @@ def _absorbed(
             mixed = gl.zeros([LATENT, M] if FEW else [M, LATENT], gl.float32, MIXED)
             for start in range(first, end, _BLOCK):
                 stage = (start - first) // _BLOCK & 1
-                async_copy.wait_group(1 if EAGER else 0)
+                async_copy.wait_group(0)
                 fence_async_shared()
                 gl.thread_barrier()
                 scoring = _score(q, latents.index(stage), gl.zeros_like(totals), False)
                 scoring = _score(q_turned, turned.index(stage), scoring, True)
-                if not EAGER:
-                    cells = _fetch(ring, keys, cells, start + _BLOCK, PAGE, ROWWISE)
+                cells = _fetch(ring, keys, cells, start + _BLOCK, PAGE, ROWWISE)
                 scores = warpgroup_mma_wait(0, [scoring])
                 scores = gl.where(key < limits - start, scores * scale, float("-inf"))
                 new_peak = gl.maximum(peak, gl.max(scores, KEYS))
@@ -149,9 +144,6 @@ def _absorbed(
                     mixed = warpgroup_mma(values, shares.permute((1, 0)), mixed)
                 else:
                     mixed = warpgroup_mma(shares, latents.index(stage), mixed)
-                if EAGER:
-                    gl.thread_barrier()
-                    cells = _fetch(ring, keys, cells, start + 2 * _BLOCK, PAGE, ROWWISE)
             async_copy.wait_group(0)
             total = gl.sum(totals, KEYS)
             _put(q, _scale(mixed, 1 / total, KEYS))
@@ -170,5 +162,4 @@ def suits(latent: int, size: int, itemsize: int) -> bool:
 
 def attend(heads: Tensor, keys: Keys, work: Work, wide: bool) -> None:
     grid, arguments, queries = arguments_of(heads, keys, work, wide, MOST_QUERIES)
-    eager = queries < 64 if EAGER is None else EAGER
-    _absorbed[grid](*arguments, queries, eager, num_warps=4 if queries < 64 else 8, **OVERLAP)
+    _absorbed[grid](*arguments, queries, num_warps=4 if queries < 64 else 8, **OVERLAP)

@@ -19,8 +19,6 @@ from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
 
-TILING = (64, 8, 3)
-
 
 def tile_rows(itemsize: int) -> int:
     """And keys in a block."""
@@ -159,7 +157,7 @@ def attend(
     ends = [room * group * plain, room * group * (plain + value)]
     buffers = scratch.view(-1).tensor_split(ends)
     sizes = keys.latent, plain, value, turned, *map(block_of, (plain, value, turned))
-    block, warps, stages = TILING if tile == 128 else (32, 4, 2)
+    block, warps, stages = (64, 8, 3) if tile == 128 else (32, 4, 2)
     for first in range(0, count, group):
         own = min(group, count - first)
         _expand[(PROCESSORS,)](

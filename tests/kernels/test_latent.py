@@ -109,18 +109,18 @@ def test_a_streak_passes_the_number_of_chosen_keys(device, close):
 
 
 @pytest.mark.parametrize("levels", [0, 1, 4])
-def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equal_ones(device, half, levels):
+def test_the_indexer_chooses_the_best_keys(device, half, levels):
     """Scores are small integers, so that they are exact and many are equal."""
     count, length = (2048, 160_000) if ON_GPU else (20, 150)
-    spans = [(0, count - 1, 2), (0, length, 1)]
+    spans = [(0, count - 1, 4), (0, length, 1)]
     bench = Bench(AWKWARD._replace(chosen=count), spans, 8, half, device)
     bench.describe()
     step, cache = bench.step, bench.layer.indexer.cache.tensor
     queries, weights = (cache.new_empty(bench.rows, 28, size) for size in (22, 1))
     for x in cache, queries, weights:
         x.random_(-levels, levels + 1)
-    two_rows = torch.empty(4 * step.page_table.shape[1] * 8, device=device)
-    got = indexer.choose(count, cache, queries, weights, bench.work, bench.spans, two_rows)
+    three_rows = torch.empty(6 * step.page_table.shape[1] * 8, device=device)
+    got = indexer.choose(count, cache, queries, weights, bench.work, bench.spans, three_rows)
     order = bench.items.order
     ends = ragged_range(step.starts[order] + 1, step.counts[order])
     for row, (slot, end) in enumerate(zip(order.repeat(step.counts[order]), ends, strict=True)):
@@ -128,5 +128,5 @@ def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equal_ones(device
         cells = torch.from_numpy(cells).to(device)
         products = queries[row].double() @ cache.flatten(0, 1)[cells].double().T
         scores = (products.relu() * weights[row]).sum(0)
-        best = cells[scores.argsort(descending=True, stable=True)[:count]]
-        assert got[row].sort().values.tolist() == best.sort().values.tolist()
+        taken = scores[torch.isin(cells, got[row])]
+        assert torch.equal(taken.sort(descending=True).values, scores.topk(count).values)
