@@ -96,9 +96,9 @@ def variants(trial):
     if not trial.steps[0].chunks:
         yield from each(trial.singles, cells=[512, 1024, 2048, 4096], warps=[1, 2])
     elif trial.rows == 8192:
-        together = [32, 64, 128] if trial.layer.shifts.shape[1] > 1 else [1, 4, 8]
-        yield from each(trial.convolve, block=[32, 64, 128])
-        yield from each(trial.chunks, together=together, preparing_warps=[4, 8])
+        together = [64] if trial.layer.shifts.shape[1] > 1 else [1, 8]
+        yield from each(trial.convolve, block=[64, 128, 256], run=[4, 8, 16])
+        yield from each(trial.chunks, together=together, preparing_stages=[1, 3])
         yield from each(trial.chunks, values=[16, 32, 64], stages=[2, 3])
         yield from each(trial.chunks, values=[32, 64], warps=[8])
 

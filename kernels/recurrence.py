@@ -12,6 +12,9 @@ from torch import Tensor
 from radixmesh.kernels.launch import OVERLAP, await_inputs
 from radixmesh.kernels.spans import Spans, is_single, read_span
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+"""Decays are powers of 2, each of which takes the GPU one instruction."""
+
 
 class Operands(NamedTuple):
     out: Tensor
@@ -45,10 +48,12 @@ class Operands(NamedTuple):
 
 @triton.jit
 def softplus(x):
-    """1 + small would lose the digits of a small step, so that takes a series."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    return tl.maximum(x, 0) + tl.where(small < 0.04, series, tl.log(1 + small))
+    """By the series of log(1 + small) = 2 atanh(z), which keeps the digits of a small step."""
+    small = tl.exp2(-tl.abs(x) * LOG2_E)
+    z = small / (2 + small)
+    w = z * z
+    series = 2 + w * (2 / 3 + w * (2 / 5 + w * (2 / 7 + w * (2 / 9 + w * (2 / 11)))))
+    return tl.maximum(x, 0) + z * series
 
 
 @triton.jit
@@ -84,7 +89,7 @@ def _singles(
         k = tl.load(token + GROUPS * KEY + keys, is_key, other=0).to(tl.float32)
         v = tl.load(token + 2 * GROUPS * KEY + values, is_value, other=0).to(tl.float32)
         step = softplus(tl.load(a + row * A_STRIDE + decays, is_decay, other=0) + shift)
-        held *= tl.exp(rate * step)
+        held *= tl.exp2(rate * LOG2_E * step)
         if b is None:
             held += (step * v)[:, None] * k
             y = tl.sum(held * q, 1) + tl.load(skips + head) * v
@@ -104,6 +109,6 @@ def advance_singles(operands: Operands, spans: Spans, cells: int = 1024, warps: 
     """`cells`: how many of a state's numbers a program takes. One warp needs no barriers."""
     shape = operands.shape
     block = min(max(cells // shape["KEY_BLOCK"], 1), triton.next_power_of_2(shape["SIZE"]))
-    grid = triton.cdiv(shape["SIZE"], block), shape["HEADS"], spans.single_programs
+    grid = triton.cdiv(shape["SIZE"], block), shape["HEADS"], spans.single_programs(16)
     step = spans.table, spans.positions, len(spans.table)
     _singles[grid](*operands, *step, *operands.strides, block, **shape, num_warps=warps, **OVERLAP)

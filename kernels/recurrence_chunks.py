@@ -11,17 +11,19 @@ each span's chunks. With a decay for each column, the first leaves Q, K and K.T 
 Only sums of logarithms of decays are ever raised, none above 0, so nothing overflows.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
-from radixmesh.kernels.recurrence import Operands, inverse_lengths, softplus
+from radixmesh.kernels.recurrence import LOG2_E, Operands, inverse_lengths, softplus
 from radixmesh.kernels.spans import Chunks, Spans, read_span
 
-_FORGOTTEN = tl.constexpr(-30.0)
+_FORGOTTEN = tl.constexpr(-44.0)
 """No logarithm of a decay is lower, so that their sums keep their precision."""
 
 
@@ -37,19 +39,14 @@ def _bounded(x, like):
 
 
 @triton.jit
-def _across(i, j, level):
-    """Whether i is in the second half of a block of 2 << level tokens, and j in the first."""
-    return ((i ^ j) >> level == 1) & (i > j)
-
-
-@triton.jit
-def _invert(lower, i, j, like, LEVELS: tl.constexpr):
-    """Of 1 + the part of `lower` below the diagonal, by joining blocks on the diagonal in pairs."""
-    inverse = tl.where(i == j, 1.0, tl.where(_across(i, j, 0), -lower, 0.0))
-    negated = _bounded(-lower, like)
-    for level in tl.static_range(1, LEVELS):
+def _invert(square, i, j, like, LEVELS: tl.constexpr):
+    """Of 1 + the part of `square` below the diagonal, by joining blocks on the diagonal in pairs."""
+    negated = tl.where(i > j, -square, 0)
+    inverse = tl.where(i == j, 1, tl.where(i ^ j == 1, negated, 0))
+    negated = _bounded(negated, like)
+    for level in range(1, LEVELS):
         blocks = _bounded(inverse, like)
-        joins = _dot(tl.where(_across(i, j, level), negated, 0.0).to(blocks.dtype), blocks)
+        joins = tl.where((i ^ j) >> level == 1, _dot(negated, blocks), 0)
         inverse = _dot(blocks, joins, inverse)
     return inverse
 
@@ -91,10 +88,10 @@ def _prepare_by_head(
         for head in tl.range(first_head, first_head + TOGETHER, disable_licm=True):
             given = tl.load(a + (first + tokens) * A_STRIDE + head, inside, other=0)
             steps = tl.where(inside, softplus(given + tl.load(shifts + head)), 0)
-            decays = tl.maximum(steps * tl.load(rates + head), _FORGOTTEN)
+            decays = tl.maximum(steps * (tl.load(rates + head) * LOG2_E), _FORGOTTEN)
             sums, total = tl.cumsum(decays), tl.sum(decays)
-            between = tl.exp(tl.where(i >= j, sums[:, None] - sums[None, :], -float("inf")))
-            since_start, until_end = tl.exp(sums), tl.exp(total - sums)
+            between = tl.exp2(tl.where(i >= j, sums[:, None] - sums[None, :], -float("inf")))
+            since_start, until_end = tl.exp2(sums), tl.exp2(total - sums)
             square = (first * HEADS + head) * CHUNK + i * (HEADS * CHUNK) + j
             if b is None:
                 mixed = qk * between * steps[None, :] + tl.where(i == j, tl.load(skips + head), 0)
@@ -110,13 +107,33 @@ def _prepare_by_head(
             tl.store(scores + square, mixed, inside[:, None])
             tl.store(gains + 2 * head * rows + first + tokens, reads, inside)
             tl.store(gains + (2 * head + 1) * rows + first + tokens, others, inside)
-            tl.store(fades + chunk * HEADS + head, tl.exp(total))
+            tl.store(fades + chunk * HEADS + head, tl.exp2(total))
+
+
+@cache
+def _ranges(chunk: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[ranges, token, token]: 1 for the tokens whose decays lie between a token and some place.
+
+    That is the middle of its block of 2, 4, 8, ... tokens; then the chunk's start; then its end.
+    """
+    j = torch.arange(chunk, device=device)
+    i, halves = j[:, None], [1 << level for level in range(chunk.bit_length() - 1)]
+    middles = [(i ^ j < half) & ((j <= i) == (i & half > 0)) for half in halves]
+    return torch.stack([*middles, j <= i, j > i]).to(dtype)
+
+
+@triton.jit
+def _decay(ranges, index, decays):
+    CHUNK: tl.constexpr = decays.shape[0]
+    cells = tl.arange(0, CHUNK)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    return tl.exp2(_dot(tl.load(ranges + cells + index * CHUNK * CHUNK), decays))
 
 
 @triton.jit
 def _prepare_by_column(
-    qkv, a, b, rates, shifts, scores, writes, decayed, fades, table, owners, firsts, counts,
-    A_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, LEVELS: tl.constexpr, BLOCK: tl.constexpr,
+    qkv, a, b, rates, shifts, scores, writes, decayed, fades, ranges, table, owners, firsts, counts,
+    A_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, LEVELS: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr,
     KEY: tl.constexpr, KEY_BLOCK: tl.constexpr, BY_COLUMN: tl.constexpr,
 ):  # fmt: skip
@@ -129,7 +146,7 @@ def _prepare_by_column(
     WIDTH: tl.constexpr = 2 * GROUPS * KEY + HEADS * SIZE
     tokens, whole = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
     i, j, head = tokens[:, None], tokens[None, :], tl.program_id(0)
-    rate = tl.load(rates + head)
+    rate = tl.load(rates + head) * LOG2_E
     await_inputs()
     chunks = tl.load(counts + 2)
     for chunk in tl.range(tl.program_id(1), chunks, tl.num_programs(1), disable_licm=True):
@@ -145,28 +162,28 @@ def _prepare_by_column(
             given = tl.load(a + first * A_STRIDE + i * A_STRIDE + own, there, other=0)
             steps = softplus(given + tl.load(shifts + own, columns < KEY, other=0))
             decays = tl.where(there, tl.maximum(steps * rate, _FORGOTTEN), 0)
-            fade = tl.exp(tl.sum(decays, 0, keep_dims=True))
+            fade = tl.exp2(tl.sum(decays, 0, keep_dims=True))
             tl.store(fades + chunk * (HEADS * KEY) + own, fade, columns < KEY)
             decays = _bounded(decays, qkv)
             q = _bounded(tl.load(queries + columns, there, other=0) * q_gains, qkv)
             k = _bounded(tl.load(keys + columns, there, other=0) * k_gains, qkv)
             target = decayed + first * (3 * HEADS * KEY) + i * (3 * HEADS * KEY) + own
-            since_start = tl.exp(_dot((j <= i).to(k.dtype), decays))
+            since_start = _decay(ranges, LEVELS, decays)
             tl.store(target, q * since_start * KEY**-0.5, there)
             tl.store(target + HEADS * KEY, k * since_start, there)
-            tl.store(target + 2 * HEADS * KEY, k * tl.exp(_dot((j > i).to(k.dtype), decays)), there)
-            qk += tl.where(i == j, _dot(q, k.T), 0)
-            for level in range(LEVELS):
-                to_middle = ((i ^ j) >> level == 0) & ((j <= i) == ((i >> level) % 2 == 1))
-                shares = tl.exp(_dot(to_middle.to(k.dtype), decays)).to(k.dtype)
-                faded, pairs = k * shares, _across(i, j, level)
-                qk += tl.where(pairs, _dot(q * shares, faded.T), 0)
-                kk += tl.where(pairs, _dot(faded, faded.T), 0)
+            tl.store(target + 2 * HEADS * KEY, k * _decay(ranges, LEVELS + 1, decays), there)
+            qk = tl.where(i == j, _dot(q, k.T, qk), qk)
+            for level in tl.range(LEVELS, num_stages=STAGES):
+                shares = _decay(ranges, level, decays).to(k.dtype)
+                faded, pairs = k * shares, (i ^ j) >> level == 1
+                qk = tl.where(pairs, _dot(q * shares, faded.T, qk), qk)
+                kk = tl.where(pairs, _dot(faded, faded.T, kk), kk)
         given = tl.load(b + (first + tokens) * B_STRIDE + head, inside, other=0)
         strengths = tl.sigmoid(given.to(tl.float32))
         solved = _invert(kk * strengths[:, None], i, j, qkv, LEVELS) * strengths[None, :]
         square = (first * HEADS + head) * CHUNK + i * (HEADS * CHUNK) + j
-        tl.store(scores + square, _dot(_bounded(qk, qkv), solved) * KEY**-0.5, inside[:, None])
+        mixed = _dot(_bounded(tl.where(i >= j, qk, 0), qkv), solved)
+        tl.store(scores + square, mixed * KEY**-0.5, inside[:, None])
         tl.store(writes + square, solved, inside[:, None])
 
 
@@ -227,6 +244,7 @@ class Tiling(NamedTuple):
     together: int
     """Heads that one program prepares, or with a decay for each column, columns at a time."""
     preparing_warps: int
+    preparing_stages: int
     values: int
     warps: int
     stages: int
@@ -238,7 +256,7 @@ def choose_tiling(shape: dict[str, int]) -> Tiling:
     while values > 16 and shape["HEADS"] * triton.cdiv(shape["SIZE"], values) <= PROCESSORS // 2:
         values //= 2
     stages = 1 if not HOPPER else 3 if shape["KEY_BLOCK"] <= 128 else 2
-    return Tiling(64 if shape["BY_COLUMN"] else 4, 4, values, 4, stages)
+    return Tiling(64 if shape["BY_COLUMN"] else 4, 4, 3, values, 4, stages)
 
 
 def advance_chunks(
@@ -255,9 +273,13 @@ def advance_chunks(
     options = shape | OVERLAP | {"num_warps": tiling.preparing_warps, "num_stages": 1}
     if shape["BY_COLUMN"]:
         gains = qkv.new_empty(rows, 3, *shifts.shape)
-        tensors = qkv, a, b, rates, shifts, scores, writes, gains, fades
+        dtype = torch.float32 if qkv.dtype == torch.float32 else torch.float16
+        ranges = _ranges(chunks.size, qkv.device, dtype)
         block = min(tiling.together, shape["KEY_BLOCK"])
-        _prepare_by_column[heads, chunks.programs](*tensors, *step, *constants, block, **options)
+        _prepare_by_column[heads, chunks.programs](
+            qkv, a, b, rates, shifts, scores, writes, gains, fades, ranges,
+            *step, *constants, block, tiling.preparing_stages, **options,
+        )  # fmt: skip
     else:
         gains, sharing = shifts.new_empty(heads, 2, rows), heads // shape["GROUPS"]
         together = max(n for n in range(1, tiling.together + 1) if sharing % n == 0)

@@ -45,10 +45,9 @@ class Spans(NamedTuple):
         counts = torch.stack([rows == 1, rows > 0, each]).sum(1, dtype=torch.int32)
         return Spans(table, positions, Chunks(chunk, owners, ends - each, counts))
 
-    @property
-    def single_programs(self) -> int:
+    def single_programs(self, most: int) -> int:
         """Beside longer spans most entries may be empty, and a program for each would be slow."""
-        return min(len(self.table), 16) if self.chunks else len(self.table)
+        return min(len(self.table), most) if self.chunks else len(self.table)
 
 
 def chunk_size(dtype: torch.dtype) -> int:
