@@ -89,7 +89,7 @@ class Trial:
 def variants(trial):
     """Each kernel's tilings. The two kernels of chunks are timed together."""
 
-    def each(run, **choices):
+    def each(run, /, **choices):
         for values in product(*choices.values()):
             yield partial(run, **dict(zip(choices, values, strict=True)))
 

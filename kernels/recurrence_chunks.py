@@ -40,7 +40,7 @@ def _bounded(x, like):
 
 @triton.jit
 def _invert(square, i, j, like, LEVELS: tl.constexpr):
-    """Of 1 + the part of `square` below the diagonal, by joining blocks on the diagonal in pairs."""
+    """Of 1 + the part of `square` below the diagonal, by joining diagonal blocks in pairs."""
     negated = tl.where(i > j, -square, 0)
     inverse = tl.where(i == j, 1, tl.where(i ^ j == 1, negated, 0))
     negated = _bounded(negated, like)
@@ -252,7 +252,7 @@ class Tiling(NamedTuple):
 
 def choose_tiling(shape: dict[str, int]) -> Tiling:
     """A span's chunks follow one another, so only heads and values can fill the GPU."""
-    values = 64 if shape["KEY_BLOCK"] <= 128 and HOPPER else 32
+    values = 64 if HOPPER and shape["KEY_BLOCK"] <= 128 and not shape["BY_COLUMN"] else 32
     while values > 16 and shape["HEADS"] * triton.cdiv(shape["SIZE"], values) <= PROCESSORS // 2:
         values //= 2
     stages = 1 if not HOPPER else 3 if shape["KEY_BLOCK"] <= 128 else 2
