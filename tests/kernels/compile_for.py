@@ -40,11 +40,14 @@ def main():
         latent_hopper,
         masks,
         matmul,
+        recurrence_chunks,
         rotary,
         routing,
         sampling,
     )
     from radixmesh.kernels.mixtures import Activation, Choice, Routes
+    from radixmesh.kernels.recurrence import Operands
+    from radixmesh.kernels.spans import Chunks, Spans
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -73,6 +76,12 @@ def main():
     experts.grouped(routes, (ints, ints), weight, None, tiling, Activation(1, 7.0))
     kernels = latent_hopper if latent_hopper.suits(512, 576, 2) else latent
     kernels.attend(empty(4, 128, 576), latent.Keys(empty(4, 64, 576), ints, 512, 0.1), work, False)
+    spans = Spans(ints, ints, Chunks(64, ints, ints, ints))
+    for key, decays, b, skips in (256, 1, None, sinks), (128, 128, empty(4, 64), None):
+        rows = empty(4, 64 * 128), empty(4, 64 * (2 * key + 128)), empty(4, 64 * decays), b
+        state, shifts = empty(1, 64, 128, key).float(), empty(64, decays).float()
+        operands = Operands(*rows, state, sinks, shifts, skips)
+        recurrence_chunks.advance_chunks(operands, spans, spans.chunks)
 
 
 if __name__ == "__main__":

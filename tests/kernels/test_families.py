@@ -10,6 +10,7 @@ NAMES = [
     "llama",
     "grok1",
     "vaultgemma",
+    "falcon_h1_unnormed",
 ]
 
 
