@@ -20,8 +20,9 @@ _OVERLAPS = tl.constexpr(bool(OVERLAP))
 def await_inputs():
     """Wait for the kernels before this one, and let the next one start.
 
-    Before it, a program may write nothing, and read only what no kernel of the step writes:
-    weights, and the step's description. Narrow attention is the one exception, and says why.
+    Before it, a program may write nothing, and read only what no earlier kernel of the step
+    writes: weights, the step's description, and its own layer's states. Narrow attention is the one
+    exception, and says why.
     """
     if _OVERLAPS:
         gdc_wait()

@@ -20,6 +20,7 @@ from radixmesh.services.worker.backends import Backend, Edit, Masks, Sampled, St
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.layers import Embedding, Linear, Model, Norm, Ops, Residual
 from radixmesh.services.worker.parts.attention import SelfAttention
+from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.experts import Experts, Mixture, Router
 from radixmesh.services.worker.parts.latent import LatentAttention
 from radixmesh.services.worker.parts.mlp import Mlp
@@ -169,10 +170,16 @@ def _names(model: Any, layers: str | None) -> Iterator[tuple[int, str]]:
                 f"--debug-tensor-dump-layers: the model's go up to {len(blocks) - 1}"
             )
         for branch in blocks[layer]:
-            known, kind = _MODULES.get(type(branch), {}), type(branch).__name__.lower()
-            for name, part in vars(branch).items():
-                if part is not None:
-                    yield id(part), f"model.layers.{layer}.{known.get(name, f'{kind}.{name}')}"
+            yield from _parts(branch, f"model.layers.{layer}")
+
+
+def _parts(branch: Branch, prefix: str) -> Iterator[tuple[int, str]]:
+    known, kind = _MODULES.get(type(branch), {}), type(branch).__name__.lower()
+    for name, part in vars(branch).items():
+        if isinstance(part, Branch):
+            yield from _parts(part, prefix)
+        elif part is not None:
+            yield id(part), f"{prefix}.{known.get(name, f'{kind}.{name}')}"
 
 
 def feed_file(engine: Engine, path: str) -> None:

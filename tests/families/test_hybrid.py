@@ -1,10 +1,11 @@
 import pytest
+import torch
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.backends.plain_recurrence import Scan
 from tests.families import CASES
 from tests.families.tiny import VOCABULARY, edit_config
-from tests.families.trial import load
+from tests.families.trial import load, short_trial
 from tests.support.driving import logprob_error, shared_prefix_jobs
 from tests.support.scheduled import Scheduled
 
@@ -23,6 +24,14 @@ def test_the_cases_would_show_a_state_that_was_lost_forty_tokens_ago(tmp_path, m
     reference, jobs = CASES[name](tmp_path), shared_prefix_jobs(VOCABULARY, [(0, 63)], 2)
     Scheduled(load(tmp_path, device="cpu")).run(jobs)
     assert logprob_error(reference, jobs) > 0.01
+
+
+def test_a_dump_has_both_of_two_branches_that_stand_side_by_side(tmp_path):
+    CASES["falcon_h1"](tmp_path)
+    short_trial(load(tmp_path, debug_tensor_dump_output_folder=str(tmp_path)))
+    dump = torch.load(min(tmp_path.rglob("Pass*.pt")))
+    for name in "mamba.recurrence", "mamba.output", "self_attn.attn", "self_attn.o_proj":
+        assert dump[f"model.layers.0.{name}"].shape[0] == 23
 
 
 @pytest.mark.parametrize(
