@@ -42,7 +42,7 @@ def _choice(config: ModelConfig) -> Choice:
     )
 
 
-def _v2_choice(config: ModelConfig) -> Choice:
+def v2_choice(config: ModelConfig) -> Choice:
     config.require(scoring_func="softmax")
     choice = _choice(config)
     if config.text("topk_method", "greedy") == "greedy":
@@ -52,7 +52,7 @@ def _v2_choice(config: ModelConfig) -> Choice:
     return choice._replace(scale=1) if choice.renormalize else choice
 
 
-def _v3_choice(config: ModelConfig) -> Choice:
+def v3_choice(config: ModelConfig) -> Choice:
     config.require(scoring_func="sigmoid", topk_method="noaux_tc")
     return _choice(config)._replace(sigmoid=True, by_two=True)
 
@@ -91,16 +91,16 @@ def _decoder(scope: Scope, choice: Callable[[ModelConfig], Choice], sparse: bool
 
 
 def v2(scope: Scope) -> Decoder:
-    return _decoder(scope, _v2_choice, sparse=False)
+    return _decoder(scope, v2_choice, sparse=False)
 
 
 def v3(scope: Scope) -> Decoder:
-    return _decoder(scope, _v3_choice, sparse=False)
+    return _decoder(scope, v3_choice, sparse=False)
 
 
 def v32(scope: Scope) -> Decoder:
     scope.config.require(indexer_rope_interleave=False, index_topk_freq=1)
-    return _decoder(scope, _v3_choice, sparse=True)
+    return _decoder(scope, v3_choice, sparse=True)
 
 
 def adapt_v3(config: ModelConfig) -> ModelConfig:

@@ -1,9 +1,10 @@
 """Kimi Linear: the delta rule with a decay for each column, and latent attention without RoPE."""
 
 from radixmesh.errors import StartupError
-from radixmesh.kernels.mixtures import Activation, Choice
+from radixmesh.kernels.mixtures import Activation
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Norm
+from radixmesh.services.worker.models.deepseek import v3_choice
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.experts import Mixture, read_experts
 from radixmesh.services.worker.parts.latent import LatentAttention
@@ -43,7 +44,11 @@ def adapt(config: ModelConfig) -> ModelConfig:
     if isinstance(numbers := linear.get("kda_layers"), list):
         kinds = [_KINDS[index + 1 not in numbers] for index in range(config.num_layers)]
         config = config.with_defaults({"layer_types": kinds})
-    return config.with_values(**given).with_aliases(_ALIASES).with_defaults({"rms_norm_eps": 1e-5})
+    return (
+        config.with_values(**given)
+        .with_aliases(_ALIASES)
+        .with_defaults({"rms_norm_eps": 1e-5, "routed_scaling_factor": 2.446})
+    )
 
 
 def _delta_rule(inner: Scope, norm: Norm) -> Branch:
@@ -80,15 +85,7 @@ def _experts(inner: Scope, norm: Norm) -> Branch:
         inner,
         norm,
         inner.matrix("gate", count, config.hidden_size),
-        Choice(
-            config.size("num_experts_per_tok"),
-            sigmoid=True,
-            renormalize=config.flag("norm_topk_prob", True),
-            scale=config.number("routed_scaling_factor"),
-            groups=config.size("n_group", 1),
-            best_groups=config.size("topk_group", 1),
-            by_two=True,
-        ),
+        v3_choice(config)._replace(renormalize=config.flag("norm_topk_prob", True)),
         read_experts(inner / "experts", count, width, ("w1", "w3", "w2")),
         Activation(inner.gate()),
         preferences=inner.view("gate.e_score_correction_bias", count),

@@ -1,9 +1,10 @@
 """Nemotron-H: a layer is one branch, of Mamba-2, attention without RoPE, an MLP or experts."""
 
 from radixmesh.kernels.gates import Gate
-from radixmesh.kernels.mixtures import Activation, Choice
+from radixmesh.kernels.mixtures import Activation
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Norm
+from radixmesh.services.worker.models.deepseek import v3_choice
 from radixmesh.services.worker.parts.attention import Projections, SelfAttention
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.experts import Mixture, read_experts
@@ -67,15 +68,7 @@ def _experts(mixer: Scope, norm: Norm) -> Branch:
         mixer,
         norm,
         mixer.matrix("gate", count, config.hidden_size),
-        Choice(
-            config.size("num_experts_per_tok"),
-            sigmoid=True,
-            renormalize=config.flag("norm_topk_prob", True),
-            scale=config.number("routed_scaling_factor", 1),
-            groups=config.size("n_group", 1),
-            best_groups=config.size("topk_group", 1),
-            by_two=True,
-        ),
+        v3_choice(config)._replace(renormalize=config.flag("norm_topk_prob", True)),
         read_experts(mixer / "experts", count, config.size("moe_intermediate_size"), names, latent),
         Activation(Gate.NONE),
         preferences=mixer.view("gate.e_score_correction_bias", count),
