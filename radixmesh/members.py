@@ -81,7 +81,8 @@ class Roster:
     async def refresh(self, own: Iterable[Member] = ()) -> None:
         """Hold leases for exactly these members, and read all."""
         held = {
-            f"{each.host}/{each.pid}/{each.started_at}": each.SerializeToString() for each in own
+            f"{each.host}/{each.pid}/{each.started_at}/{each.replica}": each.SerializeToString()
+            for each in own
         }
         try:
             if ended := {name: b"" for name in self._held if name not in held}:

@@ -26,9 +26,12 @@ class Place(NamedTuple):
     address: str
     settings: Settings
     environment: Mapping[str, str]
+    others: tuple[str, ...] = ()
+    """Further replicas that a worker's ranks form."""
 
     def __str__(self) -> str:
-        several = self.replica and self.settings.dp_size * self.settings.attn_dp_size > 1
+        shared = 1 if self.service == "worker" else self.settings.attn_dp_size
+        several = self.replica and self.settings.dp_size * shared > 1
         return f"{self.service} of replica {self.replica}" if several else self.service
 
 
@@ -50,10 +53,11 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         }
         own = dataclasses.replace(plain, **sockets)
         if not number % each:  # One worker's ranks can form several replicas.
-            addresses = ",".join(socket("worker", at) for at in replicas[number:][:each])
+            addresses = ",".join(socket("worker", at) for at in range(number, number + each))
             worker = dataclasses.replace(own, worker_address=addresses)
             its = {**environment, **shares[number // each]}
-            yield Place("worker", f"{owner}{number}", socket("worker", number), worker, its)
+            first, *others = (f"{owner}{at}" for at in range(number, number + each))
+            yield Place("worker", first, socket("worker", number), worker, its, tuple(others))
         if settings.node_rank:
             return
         for service in REPLICA_SERVICES[1:]:

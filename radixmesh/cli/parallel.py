@@ -31,6 +31,8 @@ def _check(settings: Settings) -> None:
         raise CommandError("--nnodes needs --dist-init-addr: a free HOST:PORT of node 0")
     if settings.nnodes == 1 and settings.dist_init_addr:
         raise CommandError("--dist-init-addr needs --nnodes: one node's ranks need no address")
+    if (settings.dist_init_addr or "").startswith(("0.0.0.0:", "[::]:")):
+        raise CommandError("--dist-init-addr must be where the other nodes reach node 0")
     if (address := settings.dist_init_addr) and not (is_local(address) or settings.link_secret):
         raise CommandError(f"--dist-init-addr {address} is beyond loopback: {GIVE_SECRET}")
     if settings.attn_dp_size > 1 and settings.nnodes > 1 and settings.link_tls:

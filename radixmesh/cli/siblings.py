@@ -71,5 +71,5 @@ def _places(settings: Settings, folder: str) -> Iterator[tuple[int, layout.Place
             # They would all say the same.
             log_level="warning" if settings.log_level == "info" else settings.log_level,
         )
-        environment = {**os.environ, ranks.LOCAL_RANK: str(local)}
+        environment = {**os.environ, ranks.LOCAL_RANK: str(local), "TQDM_DISABLE": "1"}
         yield seat.rank, layout.Place("worker", "", address, own, environment)

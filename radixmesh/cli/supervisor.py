@@ -1,6 +1,7 @@
 """`radixmesh serve`: start the services' processes, and replace any that dies or freezes."""
 
 import asyncio
+import copy
 import dataclasses
 import errno
 import http.client
@@ -13,7 +14,7 @@ import socket
 import ssl
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
 from radixmesh import checkpoint, members
@@ -23,6 +24,7 @@ from radixmesh.cli.layout import Place
 from radixmesh.errors import StartupError
 from radixmesh.settings import Settings, host_and_port
 from radixmesh.startup import phase
+from radixmesh.v1alpha.admin_pb2 import Member
 
 _PROBE_SECONDS = 0.05
 _PROGRESS_SECONDS = 10.0
@@ -113,11 +115,18 @@ class Supervisor:
     async def _publish(self) -> None:
         while True:
             self._changed.clear()
-            children = self._children.values()
-            await self._roster.refresh(each.member for each in children if not each.ended.done())
+            await self._roster.refresh(self._members())
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._roster.tick_seconds):
                     await self._changed.wait()
+
+    def _members(self) -> Iterator[Member]:
+        for place in self._places:
+            if (child := self._children.get(place.address)) and not child.ended.done():
+                for replica in place.replica, *place.others:
+                    member = copy.copy(child.member)
+                    member.replica = replica
+                    yield member
 
     async def _wait_for_mesh(self, on_ready: Callable[[], None]) -> None:
         began = reported = time.monotonic()

@@ -167,7 +167,8 @@ class Worker(WorkerServicer):
                         awake_until = time.monotonic() + _AWAKE_SECONDS
                     else:
                         self._step = self._thread.submit(launch, plan)
-                        await asyncio.wrap_future(self._step)
+                        # Other ranks may count on it, even if the epoch ends now.
+                        await asyncio.shield(asyncio.wrap_future(self._step))
                 if results := engine.collect():
                     outbox.put(Results(results=results))
                     if traces:

@@ -50,6 +50,7 @@ def test_another_node_runs_only_ranks():
         ("--tp 3 --nnodes 2", "--nnodes 2 must divide"),
         ("--tp 2 --nnodes 2", "needs --dist-init-addr"),
         ("--tp 2 --dist-init-addr 127.0.0.1:5000", "needs --nnodes"),
+        ("--tp 2 --nnodes 2 --dist-init-addr 0.0.0.0:5000", "where the other nodes reach"),
         ("--node-rank 1", "--node-rank must be below --nnodes"),
         (f"{NODES} --dp 2", "--dp-size with --nnodes"),
         ("--tp 2 --nnodes 2 --dist-init-addr node.invalid:5000", "RADIXMESH_LINK_SECRET"),

@@ -51,6 +51,8 @@ def streams(nodes):
 
 def test_each_replica_has_a_cache_of_its_own_and_the_models_logprobs(nodes, model):
     assert list(nodes[1].pids()) == ["worker"]
+    members = nodes[0].status()["members"]
+    assert [each["replica"] for each in members if each["service"] == "worker"] == ["0", "1"]
     prompts = [[seed + 9] * 40 + [5, 6] for seed in range(6)]
     with Client(nodes[0].grpc_address) as client:
         results = client.generate_batch(prompts, max_tokens=4, logprobs=True, ignore_eos=True)
@@ -79,4 +81,4 @@ def test_a_kill_on_either_node(nodes, streams, side):
     with streams.interrupted():
         before[side].kill()
         wait_for_end(before)
-    assert f"restarting the worker of replica 0 in 0.0 s: rank {side}" in nodes[1 - side].log()
+    assert f"restarting the worker in 0.0 s: rank {side}" in nodes[1 - side].log()

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 import socket
 from datetime import timedelta
@@ -18,7 +19,9 @@ from radixmesh.errors import StartupError
 from radixmesh.ranks import Seat
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.loading import choose_device
-from radixmesh.settings import SECRETS, Settings
+from radixmesh.settings import SECRETS, Settings, host_and_port, is_local
+
+log = logging.getLogger(__name__)
 
 SHARE_GPU = "RADIXMESH_RANKS_SHARE_GPU"
 """For tests: with this variable, all ranks use the first GPU, and gloo in place of NCCL."""
@@ -93,8 +96,10 @@ def open_store(settings: Settings, port: int | None) -> Store:
         listener = open_port(host)  # torch would listen on every interface.
     except OSError as error:
         raise StartupError(f"--dist-init-addr must be an address of node 0: {error}") from error
-    port, own = listener.getsockname()[1], listener.detach()
-    return TCPStore(host, port, None, True, _NEVER, False, master_listen_fd=own)
+    found, number = listener.getsockname()[:2]
+    if is_local(host_and_port(found, number)) and not is_local(settings.dist_init_addr):
+        log.warning("--dist-init-addr %s leads to %s, which no other machine reaches", host, found)
+    return TCPStore(host, number, None, True, _NEVER, False, master_listen_fd=listener.detach())
 
 
 def form_team(settings: Settings, seat: Seat, store: Store) -> Team:
@@ -134,9 +139,9 @@ def _choose_interface(settings: Settings) -> None:
     host = own_host(settings)
     for name, addresses in psutil.net_if_addrs().items():
         if host in (each.address.partition("%")[0] for each in addresses):
-            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            for variable, value in ("GLOO_SOCKET_IFNAME", name), ("NCCL_SOCKET_IFNAME", f"={name}"):
                 if settings.nnodes == 1 or variable not in os.environ:
-                    os.environ[variable] = name
+                    os.environ[variable] = value
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

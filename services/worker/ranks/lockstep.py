@@ -15,7 +15,7 @@ from radixmesh.arrays import pack
 from radixmesh.errors import StartupError
 from radixmesh.links import Outbox, until_first_ends
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.mesh.v1.worker_pb2 import Plan, Results
+from radixmesh.mesh.v1.worker_pb2 import Plan, Plans, Results
 from radixmesh.services.worker.engine import UNANSWERED, Engine
 from radixmesh.services.worker.group import Group
 from radixmesh.services.worker.link import PlanQueue
@@ -74,12 +74,23 @@ class Lockstep(Leader):
         super().__init__(engine, thread, profiles)
         engine.capacity, filler = reserve_filler(engine.capacity)
         self._turns = Turns(leaders, filler)
+        self._links, self._linked = 0, asyncio.Event()
         self._profiler.refusal = "a profile would hold up the other replicas of --attn-dp-size"
         # A request of any replica may have caused the crash.
         self._follows_crash = False
 
     async def run(self, freeze_seconds: float, *jobs: Awaitable[None]) -> None:
         await super().run(freeze_seconds, self._vote(), self._stand_in(), *jobs)
+
+    async def _serve_epoch(self, frames: AsyncIterator[Plans], outbox: Outbox[Results]) -> None:
+        self._links += 1
+        self._linked.set()
+        try:
+            await super()._serve_epoch(frames, outbox)
+        finally:
+            self._links -= 1
+            if not self._links:
+                self._linked.clear()
 
     def _new_queue(self) -> PlanQueue:
         self._turns.clear()
@@ -96,12 +107,9 @@ class Lockstep(Leader):
         """Between epochs, so that a replica without a scheduler holds up no other."""
         while True:
             async with self._epoch:
-                self._superseded = superseded = asyncio.Event()
                 await asyncio.wrap_future(self._thread.submit(self._engine.reset))
-                await until_first_ends(
-                    self._drive(self._new_queue(), Outbox[Results]()), superseded.wait()
-                )
-            await asyncio.sleep(0.01)
+                drive = self._drive(self._new_queue(), Outbox[Results]())
+                await until_first_ends(drive, self._linked.wait())
 
 
 def reserve_filler(whole: Capacity) -> tuple[Capacity, Plan]:

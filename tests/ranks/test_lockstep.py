@@ -1,0 +1,71 @@
+"""Two replicas' turns, in one process. Their engines share nothing but the vote."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from radixmesh.arrays import pack
+from radixmesh.links import PROTOCOL, dial, listen
+from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
+from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub, add_WorkerServicer_to_server
+from radixmesh.services.worker.engine import UNANSWERED
+from radixmesh.services.worker.ranks.lockstep import Lockstep
+from tests.families import CASES
+from tests.families.trial import SIZES, load
+
+
+class Votes:
+    def __init__(self):
+        self._cast = []
+        self.barrier = threading.Barrier(2, self._count)
+
+    def _count(self):
+        self._least, self._cast = min(self._cast), []
+
+    def least(self, number):
+        self._cast.append(number)
+        self.barrier.wait()
+        return [self._least]
+
+
+@pytest.mark.timeout(60)
+def test_a_replica_fills_in_without_a_scheduler_and_takes_each_new_link(tmp_path):
+    CASES["llama"](tmp_path)
+    engines, launched, votes = [load(tmp_path) for _ in range(2)], [[], []], Votes()
+    for engine, steps in zip(engines, launched, strict=True):
+        engine.relay = lambda plan, _, steps=steps: steps.append(plan.step)
+
+    async def run_epoch(stub):
+        call = stub.Link()
+        await call.write(Plans(hello={"protocol": PROTOCOL}))
+        while not (hello := (await call.read()).hello).protocol:
+            pass
+        assert hello.capacity.num_slots == SIZES["max_running_requests"] - 1
+        plan = Plan(admissions=[{"slot": 0}], spans=pack([0, 0, 1, 1]), tokens=pack([5]))
+        await call.write(Plans(plans=[plan]))
+        while not (results := (await call.read()).results):
+            pass
+        assert [result.step for result in results] == [0]
+        return call
+
+    async def main():
+        workers = [Lockstep(votes, engine, ThreadPoolExecutor(1), None) for engine in engines]
+        running = [asyncio.create_task(worker.run(60)) for worker in workers]
+        address = f"unix:{tmp_path}/w"
+        async with (
+            listen(address, lambda server: add_WorkerServicer_to_server(workers[0], server)),
+            dial(address) as channel,
+        ):
+            still_open = [await run_epoch(WorkerStub(channel)) for _ in range(3)]
+            while len(launched[1]) < len(still_open):
+                await asyncio.sleep(0.01)
+        for task in running:
+            task.cancel()
+
+    try:
+        asyncio.run(main())
+    finally:
+        votes.barrier.abort()
+    assert launched == [[0] * 3, [UNANSWERED] * 3]
