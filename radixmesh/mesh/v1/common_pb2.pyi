@@ -220,6 +220,8 @@ class Capacity(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     NUM_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     NUM_STATES_FIELD_NUMBER: _builtins.int
+    NUM_ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    NUM_HOST_ADAPTERS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """Tokens in a page; a power of two."""
     num_pages: _builtins.int
@@ -240,6 +242,10 @@ class Capacity(_message.Message):
     """Rows of the layers that keep one state for a whole sequence; 0 if none does. Row `slot` is that
     slot's state, row num_slots takes what padding writes, and the rest hold snapshots.
     """
+    num_adapter_slots: _builtins.int
+    """Adapters that the device holds at once, in slots numbered from 1; 0 without --enable-lora."""
+    num_host_adapters: _builtins.int
+    """Adapters that may be prepared, or in preparation, at once. More than there are slots."""
     def __init__(
         self,
         *,
@@ -251,10 +257,12 @@ class Capacity(_message.Message):
         window: _builtins.int = ...,
         num_window_pages: _builtins.int = ...,
         num_states: _builtins.int = ...,
+        num_adapter_slots: _builtins.int = ...,
+        num_host_adapters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_pages", b"num_pages", "num_slots", b"num_slots", "num_states", b"num_states", "num_window_pages", b"num_window_pages", "page_size", b"page_size", "whole_prompts", b"whole_prompts", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_feed_tokens", b"max_feed_tokens", "num_adapter_slots", b"num_adapter_slots", "num_host_adapters", b"num_host_adapters", "num_pages", b"num_pages", "num_slots", b"num_slots", "num_states", b"num_states", "num_window_pages", b"num_window_pages", "page_size", b"page_size", "whole_prompts", b"whole_prompts", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

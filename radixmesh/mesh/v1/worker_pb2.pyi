@@ -43,7 +43,9 @@ class Plans(_message.Message):
     def preparations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Preparation]: ...
     @_builtins.property
     def forgotten(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Ids of guides that no plan in flight, and no later one, names. Each was answered as prepared."""
+        """Ids of guides and adapters that no plan in flight, and no later one, names. Each was answered
+        as prepared. They are forgotten before this frame's preparations begin.
+        """
 
     @_builtins.property
     def marks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TraceMark]:
@@ -161,6 +163,7 @@ class Preparation(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Above 0, and never used twice in an epoch."""
     prompt: _builtins.bytes
@@ -171,6 +174,10 @@ class Preparation(_message.Message):
     def guide(self) -> _common_pb2.Guide: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def adapter(self) -> Global___AdapterFiles:
+        """In place of a guide: read and check this, and keep it in host memory for as long."""
+
     def __init__(
         self,
         *,
@@ -180,14 +187,41 @@ class Preparation(_message.Message):
         output: _builtins.bytes = ...,
         min_tokens: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        adapter: Global___AdapterFiles | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "guide", b"guide"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "id", b"id", "min_tokens", b"min_tokens", "output", b"output", "prompt", b"prompt", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "guide", b"guide", "id", b"id", "min_tokens", b"min_tokens", "output", b"output", "prompt", b"prompt", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Preparation: _TypeAlias = Preparation  # noqa: Y015
+
+@_typing.final
+class AdapterFiles(_message.Message):
+    """A LoRA adapter as PEFT saves it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    CONTENT_ID_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A folder on the worker's machines, or a name on the hub."""
+    content_id: _builtins.str
+    """Unless it is empty, files with other content are refused."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        content_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_id", b"content_id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterFiles: _TypeAlias = AdapterFiles  # noqa: Y015
 
 @_typing.final
 class Prepared(_message.Message):
@@ -196,21 +230,25 @@ class Prepared(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTENT_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """Why it cannot be used; empty if it can."""
     forced_tokens: _builtins.int
     """How many tokens of `output` had been forced."""
+    content_id: _builtins.str
+    """Of an adapter: a hash of its files, as they were read."""
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         error: _builtins.str = ...,
         forced_tokens: _builtins.int = ...,
+        content_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "forced_tokens", b"forced_tokens", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_id", b"content_id", "error", b"error", "forced_tokens", b"forced_tokens", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,6 +299,7 @@ class Plan(_message.Message):
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     WINDOW_WRITES_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
+    ADAPTER_LOADS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Counts from 0 in each epoch."""
     page_writes: _builtins.bytes
@@ -293,6 +332,10 @@ class Plan(_message.Message):
     def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embeddings]:
         """In the order of their spans."""
 
+    @_builtins.property
+    def adapter_loads(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterLoad]:
+        """Before the spans. Earlier plans still find what the slots held."""
+
     def __init__(
         self,
         *,
@@ -304,14 +347,40 @@ class Plan(_message.Message):
         embeddings: _abc.Iterable[Global___Embeddings] | None = ...,
         window_writes: _builtins.bytes = ...,
         state_copies: _builtins.bytes = ...,
+        adapter_loads: _abc.Iterable[Global___AdapterLoad] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "embeddings", b"embeddings", "page_writes", b"page_writes", "spans", b"spans", "state_copies", b"state_copies", "step", b"step", "tokens", b"tokens", "window_writes", b"window_writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_loads", b"adapter_loads", "admissions", b"admissions", "embeddings", b"embeddings", "page_writes", b"page_writes", "spans", b"spans", "state_copies", b"state_copies", "step", b"step", "tokens", b"tokens", "window_writes", b"window_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class AdapterLoad(_message.Message):
+    """Copies a prepared adapter to the device. It stays there even if it is then forgotten."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    adapter_slot: _builtins.int
+    """From 1 to Capacity.num_adapter_slots."""
+    id: _builtins.int
+    def __init__(
+        self,
+        *,
+        adapter_slot: _builtins.int = ...,
+        id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterLoad: _TypeAlias = AdapterLoad  # noqa: Y015
 
 @_typing.final
 class Embeddings(_message.Message):
@@ -348,9 +417,12 @@ class Admission(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     EXTRAS_FIELD_NUMBER: _builtins.int
     GUIDE_ID_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     guide_id: _builtins.int
     """Of a guide that is prepared, or 0."""
+    adapter_slot: _builtins.int
+    """Where its adapter is for as long as it has the slot, or 0 for the base model."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     @_builtins.property
@@ -364,10 +436,11 @@ class Admission(_message.Message):
         sampling: _common_pb2.Sampling | None = ...,
         extras: Global___Extras | None = ...,
         guide_id: _builtins.int = ...,
+        adapter_slot: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "guide_id", b"guide_id", "sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "extras", b"extras", "guide_id", b"guide_id", "sampling", b"sampling", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
