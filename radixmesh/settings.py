@@ -225,6 +225,16 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
         "auto", "auto is the checkpoint's on a GPU, and the fastest on a CPU", "worker"
     )
+    quantization: Literal[
+        "auto", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "auto-round",
+        "compressed-tensors", "modelopt", "modelopt_fp8", "mxfp4",
+    ] = _flag(
+        "auto", "fp8 quantizes a 16-bit checkpoint; any other must be the checkpoint's", "worker"
+    )  # fmt: skip
+    torchao_config: Literal[
+        "none", "int8wo", "int8dq", "int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256",
+        "fp8wo", "fp8dq-per_tensor", "fp8dq-per_row",
+    ] = _flag("none", "how to quantize a 16-bit checkpoint as it loads", "worker")  # fmt: skip
     context_length: int | None = _flag(
         None, "most tokens of prompt plus output (default: the model's)", "worker"
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from radixmesh.arrays import Ints
 from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.mixtures import Routes
+from radixmesh.kernels.packed import Packed
 from radixmesh.services.worker.group import Group
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Norm:
 
 @dataclass
 class Linear:
-    weight: Tensor
+    weight: Tensor | Packed
     """[outputs, inputs]"""
     bias: Tensor | None = None
     gate: Gate = Gate.NONE
@@ -66,7 +67,7 @@ class Linear:
 class Stack:
     """A linear layer for each expert."""
 
-    weight: Tensor
+    weight: Tensor | Packed
     """[experts, outputs, inputs]"""
     bias: Tensor | None
 

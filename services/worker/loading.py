@@ -29,6 +29,7 @@ from radixmesh.services.worker.models import DECODERS, ENCODERS, FALLBACK, famil
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
 from radixmesh.services.worker.pools import summarize
+from radixmesh.services.worker.quantization.plan import choose_quantization, refuse_quantization
 from radixmesh.services.worker.ranks import checks
 from radixmesh.services.worker.rope import longest_context
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
@@ -45,6 +46,8 @@ def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     config = read_config(folder)
     family, purpose = family_of(config, settings.model_impl)
     causal, pooling = family in DECODERS, None
+    if family == FALLBACK or not causal:
+        refuse_quantization(settings, config, "transformers' modules" if causal else "an encoder")
     if causal:
         config = DECODERS[family].adapt(config)
     if purpose == "classify":
@@ -65,13 +68,14 @@ def _load_decoder(
     if family == FALLBACK and settings.debug_tensor_dump_output_folder:
         raise StartupError("--debug-tensor-dump-output-folder: only our families can be dumped")
     context = _context_length(settings, longest_context(config), pooling)
+    quantization = choose_quantization(settings, config)
     with phase("load weights"):
         weights = _weights(settings, device, dtype)
         checks.same_weights(team, weights)
         head = _decoder_head(config, weights, pooling) if pooling else None
         # A model that pools never uses its output weights, and may have none.
         built = config.with_values(tie_word_embeddings=True) if pooling else config
-        scope = Scope(built, weights, context, team.replica, team)
+        scope = Scope(built, weights, context, team.replica, team, quantization)
         model = DECODERS[family].build(scope)
     checks.suits_model(team, model, scope.caches)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32

@@ -7,12 +7,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from radixmesh.kernels import reference
+from radixmesh.kernels.packed import Packed
 from radixmesh.services.worker.layers import Linear, Norm, Stack
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ def _unpacked(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda x: functional.linear(x.to(weight.dtype), weight, bias).float()
 
 
+@cache
 def _packer(dtype: torch.dtype) -> Packer:
     """The packed products are private or deprecated in torch, so each has to pass a trial."""
     packer = _fbgemm if dtype == torch.float16 else _onednn
@@ -74,13 +77,20 @@ class _Packed(Linear):
     product: Product
 
 
-def _pack(linear: Linear, packer: Packer) -> _Packed:
+def _pack(linear: Linear) -> _Packed:
     weight, bias = linear.weight, linear.bias
+    if isinstance(weight, Packed):
+        weight = weight.dequantize()
+        bias = None if bias is None else bias.float()
     if linear.gate:
         weight = torch.cat([weight[0::2], weight[1::2]])
         bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
     return _Packed(
-        weight.to("meta"), None, linear.gate, linear.summed, product=packer(weight, bias)
+        weight.to("meta"),
+        None,
+        linear.gate,
+        linear.summed,
+        product=_packer(weight.dtype)(weight, bias),
     )
 
 
@@ -92,9 +102,9 @@ class _PackedStack(Stack):
         return self.linears[index]
 
 
-def _pack_stack(stack: Stack, packer: Packer) -> _PackedStack:
-    linears = [_pack(stack.linear(index), packer) for index in range(len(stack.weight))]
-    return _PackedStack(stack.weight.to("meta"), None, linears)
+def _pack_stack(stack: Stack) -> _PackedStack:
+    linears = [_pack(stack.linear(index)) for index in range(len(stack.weight))]
+    return _PackedStack(torch.empty(stack.weight.shape, device="meta"), None, linears)
 
 
 @dataclass
@@ -117,9 +127,9 @@ def prepare(part: object) -> None:
             prepare(each)
     for name, value in getattr(part, "__dict__", {}).items():
         if isinstance(value, Linear):
-            setattr(part, name, _pack(value, _packer(value.weight.dtype)))
+            setattr(part, name, _pack(value))
         elif isinstance(value, Stack):
-            setattr(part, name, _pack_stack(value, _packer(value.weight.dtype)))
+            setattr(part, name, _pack_stack(value))
         elif isinstance(value, Norm):
             setattr(part, name, _scale(value))
         elif not isinstance(value, Tensor | Enum):
@@ -128,7 +138,9 @@ def prepare(part: object) -> None:
 
 def apply(x: Tensor, linear: Linear) -> Tensor:
     if not isinstance(linear, _Packed):
-        y = functional.linear(x, linear.weight, linear.bias)
+        weight = linear.weight
+        weight = weight.dequantize(x.dtype) if isinstance(weight, Packed) else weight
+        y = functional.linear(x, weight, linear.bias)
         return reference.gate(y, linear.gate) if linear.gate else y
     y = linear.product(x)
     if not linear.gate:

@@ -63,7 +63,7 @@ class Decoder:
         if config.tied:
             self.head = Linear(table if logit_scale == 1 else table * logit_scale)
         else:
-            self.head = scope.linear(scope.matrix(head, *shape)[own] * logit_scale)
+            self.head = scope.dense(scope.matrix(head, *shape)[own] * logit_scale)
         scope.weights.finish(f"*{head}.weight", "*rotary_emb.inv_freq", *spare)
         mixers = [branch for branches in self.layers for branch in branches if branch.mixes_tokens]
         self._last_mixer = id(mixers[-1])

@@ -13,7 +13,7 @@ from radixmesh.services.worker.group import ALONE
 from radixmesh.services.worker.layers import Linear, Norm, Ops, Residual, Stack
 from radixmesh.services.worker.parts import spreading
 from radixmesh.services.worker.parts.decoder import Branch
-from radixmesh.services.worker.parts.matrix import Matrix, read_into
+from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.scope import Scope
 
 Expert = Sequence[Matrix]
@@ -106,7 +106,7 @@ class Mixture(Branch):
         self.norm, self.post_norm, self.group = norm, post_norm, scope.group
         if preferences is not None:
             preferences = scope.load(preferences, torch.float32)
-        self.router = Router(scope.linear(router), choice, preferences)
+        self.router = Router(scope.dense(router), choice, preferences)
         held, own = spreading.share(scope.team, len(experts), len(experts[0][0]))
         self.experts = load_experts(scope, experts, activation, held, own)
         self.spread = scope.team if spreading.is_spread(scope.team) else None
@@ -154,7 +154,7 @@ class Shared:
         own = scope.group.share(len(ups[0]), "shared expert columns")
         self.up = scope.linear(*(up[own] for up in ups), gate=gate)
         self.down = scope.linear(down.inputs(own))
-        self.weight = scope.linear(weight) if weight else None
+        self.weight = scope.dense(weight) if weight else None
 
     def begin(self, ops: Ops, x: Tensor) -> Tensor:
         """The input of `down`."""
@@ -170,19 +170,10 @@ def load_experts(
     scope: Scope, experts: Sequence[Expert], activation: Activation, held: slice, own: slice
 ) -> Experts:
     """The `own` columns of the `held` experts."""
-    up = _stack(scope, [[up[own] for up in expert[:-1]] for expert in experts[held]])
-    down = _stack(scope, [[expert[-1].inputs(own)] for expert in experts[held]])
+    ups = [[up[own] for up in expert[:-1]] for expert in experts[held]]
+    up = scope.stack(ups, paired=len(ups[0]) == 2)
+    down = scope.stack([[expert[-1].inputs(own)] for expert in experts[held]], paired=False)
     return Experts(up, down, activation, held.start, len(experts))
-
-
-def _stack(scope: Scope, experts: Sequence[Sequence[Matrix]]) -> Stack:
-    first = experts[0]
-    shape = len(experts), sum(map(len, first)), len(first[0].columns)
-    weight = torch.empty(shape, device=scope.weights.device, dtype=scope.weights.dtype)
-    bias = None if first[0].bias is None else weight.new_empty(shape[:2])
-    for index, parts in enumerate(experts):
-        read_into(weight[index], None if bias is None else bias[index], parts, len(parts) == 2)
-    return Stack(weight, bias)
 
 
 def _check(choice: Choice, experts: int) -> None:

@@ -1,15 +1,42 @@
 """A linear layer as a checkpoint has it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from radixmesh.kernels.packed import Kind
+
 Indices = NDArray[np.int64]
+
+
+class Codes(NamedTuple):
+    """The chosen rows of a quantized matrix. `Packed` says what they mean."""
+
+    codes: Tensor
+    """[rows, chosen columns], with a byte each."""
+    scales: Tensor
+    """[rows, all groups]"""
+    zeros: Tensor | None
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What is known of a quantized matrix before it is read."""
+
+    kind: Kind
+    groups: Indices
+    """The group of each input."""
+    read: Callable[["Matrix", torch.device], Codes]
+    scale_type: torch.dtype
+    shifted: bool
+    """Whether it has zeros."""
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -18,11 +45,12 @@ class Matrix:
 
     name: str
     weight: Tensor
-    """[outputs, inputs], mapped from its file."""
+    """[outputs, inputs], mapped from its file. If that holds codes, this has only the shape."""
     bias: Tensor | None
     rows: range | Indices
     columns: range
     scale: float = 1
+    coding: Coding | None = None
 
     @staticmethod
     def of(name: str, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
@@ -53,20 +81,41 @@ class Matrix:
         rows = np.arange(len(self)).reshape(groups, sum(sizes))
         return [self[rows[:, first:end]] for first, end in cuts]
 
-    def read(self, weight: Tensor, bias: Tensor | None) -> None:
+    @property
+    def row_index(self) -> slice | Tensor:
+        return _slice(self.rows) if isinstance(self.rows, range) else torch.from_numpy(self.rows)
+
+    @property
+    def column_slice(self) -> slice:
+        return _slice(self.columns)
+
+    def read(self, weight: Tensor | None, bias: Tensor | None) -> None:
         """Fill `weight`, and `bias` if this has one."""
-        rows = _slice(self.rows) if isinstance(self.rows, range) else torch.from_numpy(self.rows)
-        _fill(weight, self.weight[:, _slice(self.columns)][rows], self.scale)
+        if weight is not None:
+            self._read(weight)
         if bias is not None and self.bias is not None:
-            _fill(bias, self.bias[rows], self.scale)
+            _fill(bias, self.bias[self.row_index], self.scale)
+
+    def values(self, device: torch.device) -> Tensor:
+        """In float32."""
+        self._read(weight := torch.empty(len(self), len(self.columns), device=device))
+        return weight
+
+    def _read(self, weight: Tensor) -> None:
+        if not (coding := self.coding):
+            return _fill(weight, self.weight[:, self.column_slice][self.row_index], self.scale)
+        codes, scales, zeros = coding.read(self, weight.device)
+        groups = torch.from_numpy(coding.groups[self.column_slice]).to(weight.device)
+        values = coding.kind.values(codes)
+        values -= coding.kind.zero if zeros is None else zeros[:, groups]
+        return _fill(weight, values.mul_(scales[:, groups]), self.scale)
 
 
-def read_into(weight: Tensor, bias: Tensor | None, parts: Sequence[Matrix], paired: bool) -> None:
+def places(parts: Sequence[Matrix], paired: bool) -> Iterator[slice]:
     """The parts' outputs follow one another, or if `paired`, take turns."""
     first = 0
     for index, part in enumerate(parts):
-        rows = slice(index, None, 2) if paired else slice(first, first := first + len(part))
-        part.read(weight[rows], None if bias is None else bias[rows])
+        yield slice(index, None, 2) if paired else slice(first, first := first + len(part))
 
 
 def _slice(indices: range) -> slice:

@@ -15,7 +15,7 @@ class _Pieced(Matrix):
 
     pieces: tuple[Tensor, ...] = ()
 
-    def read(self, weight: Tensor, bias: Tensor | None) -> None:
+    def _read(self, weight: Tensor) -> None:
         assert isinstance(self.rows, range)
         axis = int(len(self.pieces[0]) == len(self.weight))
         size, ranges = self.pieces[0].shape[axis], [self.rows, self.columns]

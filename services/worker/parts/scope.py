@@ -1,5 +1,6 @@
 """Where a family gets its layers from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,8 +10,10 @@ from radixmesh.errors import StartupError
 from radixmesh.kernels.gates import Gate
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.group import ALONE, Group, Team
-from radixmesh.services.worker.layers import Cache, Linear, Norm
-from radixmesh.services.worker.parts.matrix import Matrix, read_into
+from radixmesh.services.worker.layers import Cache, Linear, Norm, Stack
+from radixmesh.services.worker.parts.matrix import Matrix, places
+from radixmesh.services.worker.quantization.packing import pack
+from radixmesh.services.worker.quantization.plan import Quantization
 from radixmesh.services.worker.rope import Rope, rope_table
 from radixmesh.services.worker.weights import Weights
 
@@ -34,6 +37,7 @@ class Scope:
     group: Group = ALONE
     team: Team = field(default_factory=Team)
     """Its `replica` is `group`."""
+    quantization: Quantization = field(default_factory=Quantization)
     prefix: str = ""
     caches: list[Cache] = field(default_factory=list)
     """Of the whole model."""
@@ -67,11 +71,28 @@ class Scope:
 
     def linear(self, *parts: Matrix, gate: Gate = Gate.NONE) -> Linear:
         """One product that gives the outputs of all parts, or with a gate, gate(first) * second."""
-        shape = sum(map(len, parts)), len(parts[0].columns)
-        weight = torch.empty(shape, device=self.weights.device, dtype=self.weights.dtype)
-        bias = weight.new_zeros(shape[0]) if any(part.bias is not None for part in parts) else None
-        read_into(weight, bias, parts, paired=bool(gate))
-        return Linear(weight, bias, gate)
+        return replace(self.stack([parts], paired=bool(gate)).linear(0), gate=gate)
+
+    def dense(self, matrix: Matrix) -> Linear:
+        """A product that is never packed: a router's, or the head's."""
+        return self.stack([[matrix]], paired=False, packs=False).linear(0)
+
+    def stack(self, experts: Sequence[Sequence[Matrix]], paired: bool, packs: bool = True) -> Stack:
+        """A product for each expert, of its parts. Every matrix that runs is read here."""
+        device, dtype, packed = self.weights.device, self.weights.dtype, None
+        if packs:
+            packed = pack([self.quantization.apply(parts) for parts in experts], paired, device)
+        shape = len(experts), sum(map(len, experts[0])), len(experts[0][0].columns)
+        weight = packed or torch.empty(shape, device=device, dtype=dtype)
+        biased = any(part.bias is not None for part in experts[0])
+        bias = torch.zeros(shape[:2], device=device, dtype=dtype) if biased else None
+        for index, parts in enumerate(experts):
+            for rows, part in zip(places(parts, paired), parts, strict=True):
+                part.read(
+                    weight[index, rows] if isinstance(weight, Tensor) else None,
+                    None if bias is None else bias[index, rows],
+                )
+        return Stack(weight, bias)
 
     def summed(self, matrix: Matrix, inputs: slice) -> Linear:
         """A product of which this rank has only some inputs."""
