@@ -6,6 +6,8 @@ Only this package imports transformers, which takes seconds, and only once a mod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
@@ -33,6 +35,8 @@ def _refusal(config: ModelConfig) -> Iterator[None]:
     """A model's code may raise anything at a config, or at a use that it was not written for."""
     try:
         yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"the GPU has no memory left for {config.architecture}") from error
     except Exception as error:
         cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
         raise StartupError(

@@ -7,6 +7,7 @@ first's result, so that rounding does not add up and half precision hides no fau
 
 import logging
 import sys
+import warnings
 from dataclasses import replace
 from typing import Any, cast
 
@@ -204,11 +205,14 @@ def _never_waits(model: Borrowed, device: torch.device) -> bool:
     steps = [_Rows(torch.zeros(rows, device=device).long(), None) for rows in (1, 16, 1024)]
     for step in steps:
         step.positions.zero_()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         for step in steps:
             model.forward(cast(Ops, step))
-    except RuntimeError:
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
         return False
     finally:
         torch.cuda.set_sync_debug_mode("default")
