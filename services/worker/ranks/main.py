@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ from radixmesh.services.worker.ranks.meeting import Meeting
 from radixmesh.settings import Settings, host_and_port
 from radixmesh.startup import freeze_heap, phase
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -45,8 +48,9 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
         job = asyncio.wrap_future(thread.submit(work))
         try:
             await until_first_ends(job, meeting.watch())
-        except RankLostError:
+        except RankLostError as error:
             await until_first_ends(meeting.watch(), asyncio.sleep(LOSS_SECONDS))
+            log.error("%s", error)  # No rank is known to have gone, so this may be the cause.
             raise
         return job.result()
 
@@ -62,11 +66,8 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
         if not seat.leads:
             freeze_heap()
             return await do(partial(relay.follow, team.replica, engine))
-        for rank, address in meeting.addresses.items():
-            if address:
-                await stack.enter_async_context(
-                    forward(addresses[rank // seat.in_replica], address)
-                )
+        for rank, far in meeting.addresses.items():
+            await stack.enter_async_context(forward(addresses[rank // seat.in_replica], far))
         kind = partial(Lockstep, team.votes) if team.across.handle else Leader
         await kind(engine, thread, settings.profile_dir).serve(settings, meeting.watch())
 

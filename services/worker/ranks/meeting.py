@@ -72,8 +72,9 @@ class Meeting(MeetingServicer):
         except LinkError as error:
             log.error("refusing rank %d: %s", greeting.rank, error)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        rank, self.addresses[greeting.rank] = greeting.rank, greeting.address
-        self._outboxes[rank] = Outbox()
+        self._outboxes[rank := greeting.rank] = Outbox()
+        if greeting.address:
+            self.addresses[rank] = greeting.address
         if len(self._outboxes) == self._settings.tp_size - 1:
             self._complete.set()
         try:
@@ -129,7 +130,8 @@ class Meeting(MeetingServicer):
 
         talking = asyncio.create_task(keep())
         try:
-            await until_first_ends(*map(asyncio.shield, (answer, talking)), self._report(address))
+            ends = asyncio.shield(answer), asyncio.shield(talking)
+            await until_first_ends(*ends, self._report(address))
             yield answer.result()
         finally:
             talking.cancel()
