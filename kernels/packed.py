@@ -6,6 +6,8 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+TILE = 32
+"""Columns and groups come in multiples of this."""
 _E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
@@ -48,7 +50,7 @@ class Packed:
 
     kind: Kind
     codes: Tensor
-    """[outputs, columns / kind.per_byte]. Of two columns in a byte, the first is the low half."""
+    """[outputs, columns / kind.per_byte], with 4-bit codes in the order of `paired`."""
     scales: Tensor
     """[outputs, groups] in float32, float16 or bfloat16."""
     zeros: Tensor | None
@@ -56,10 +58,11 @@ class Packed:
     group: int
     """The columns that share a scale: all, or a power of two. The last group may have fewer."""
     inputs: int
+    """There may be more columns. The others hold finite numbers, and count as 0."""
     order: Tensor | None = None
     """[columns] in int32: the input that each column multiplies, if it is not that of its number.
 
-    There may then be more columns than inputs. The others hold 0.
+    A column of padding names input 0, and holds 0.
     """
     rounds_inputs: bool = False
     """Whether a product may round each row of its inputs to 8 bits of this kind, if that pays."""
@@ -101,14 +104,16 @@ class Packed:
         if self.order is not None:
             places = self.order.long().unsqueeze(-2).expand_as(values)
             values = values.new_zeros(self.shape).scatter_add_(-1, places, values)
-        return values.to(dtype)
+        return values[..., : self.inputs].to(dtype).contiguous()
 
 
 def halves(pairs: Tensor) -> Tensor:
-    """Gives each half of a byte a byte of its own."""
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    """The reverse of `paired`: a byte for each column."""
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).unflatten(-1, (-1, 4, 2, 2, 2))
+    return codes.movedim((-2, -1), (-4, -3)).flatten(-5)
 
 
 def paired(codes: Tensor) -> Tensor:
-    """The reverse of `halves`."""
+    """As tensor cores take them: half-byte i + 4h of a tile's word t is column 8i + 2t + h."""
+    codes = codes.unflatten(-1, (-1, 2, 2, 4, 2)).movedim((-4, -3), (-2, -1)).flatten(-5)
     return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from radixmesh.kernels.packed import Kind, Packed, paired
+from radixmesh.kernels.packed import TILE, Kind, Packed, paired
 from radixmesh.services.worker.parts.matrix import Coding, Indices, Matrix, places
 
-_PADDED_GROUP = 32
-"""If a rank has an uneven share of each group's inputs, each is filled to a multiple of this."""
+_MOST_PADDING = 3
+"""Groups so small that they need more columns than this for each input are not packed."""
 
 
 class _Layout(NamedTuple):
@@ -29,8 +30,8 @@ def pack(experts: Sequence[Sequence[Matrix]], gated: bool, device: torch.device)
         return None
     kind, inputs = min(kinds), len(parts[0].columns)
     group, orders = _layout([_common_groups(expert) for expert in experts])
-    columns = inputs if orders is None else orders.shape[1]
-    if columns % kind.per_byte or columns > 2 * max(inputs, _PADDED_GROUP):
+    columns = _tiled(inputs) if orders is None else orders.shape[1]
+    if columns > _MOST_PADDING * _tiled(inputs):
         return None
     types = {coding.scale_type for coding in codings}
     exact = len(types) == 1 and all(part.scale == 1 for part in parts)
@@ -48,6 +49,10 @@ def pack(experts: Sequence[Sequence[Matrix]], gated: bool, device: torch.device)
         for rows, part in zip(places(expert, gated), expert, strict=True):
             _fill(packed[index], rows, part, None if orders is None else orders[index])
     return packed
+
+
+def _tiled(count: int) -> int:
+    return count + -count % TILE
 
 
 def _coding(part: Matrix) -> Coding:
@@ -69,10 +74,9 @@ def _layout(experts: Sequence[Indices]) -> _Layout:
     counts = [np.bincount(groups) for groups in experts]
     group = int(np.gcd.reduce(np.concatenate([each[:-1] for each in counts])))
     group &= -group
-    if all((np.diff(groups) >= 0).all() for groups in experts):
-        return _Layout(group or len(experts[0]), None)
-    if group < _PADDED_GROUP and len(set(np.concatenate(counts))) > 1:
-        group = _PADDED_GROUP
+    if group % TILE == 0 and all((np.diff(groups) >= 0).all() for groups in experts):
+        return _Layout(group or _tiled(len(experts[0])), None)
+    group = max(group, TILE)
     rooms = [-(-each // group) * group for each in counts]
     orders = np.full((len(experts), max(room.sum() for room in rooms)), -1)
     for order, groups, count, room in zip(orders, experts, counts, rooms, strict=True):
@@ -98,4 +102,6 @@ def _fill(packed: Packed, rows: slice, part: Matrix, order: Indices | None) -> N
         if packed.zeros is not None:
             blank = packed.zeros[rows].view(torch.uint8).repeat_interleave(group, 1)
         codes = codes[:, on_device(order)].where(on_device(order >= 0), blank)
+    elif tail := packed.columns - packed.inputs:
+        codes = functional.pad(codes, (0, tail))
     packed.codes.view(torch.uint8)[rows] = paired(codes) if packed.kind.per_byte == 2 else codes
