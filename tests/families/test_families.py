@@ -30,6 +30,9 @@ def test_bfloat16_errs_no_more_than_twice_the_reference(tmp_path, name):
 
     exact = torch.cat([*logprobs()])
     ours = torch.tensor([entry.top_logprobs for job in jobs for entry in job.logprobs])
+    for module in reference.modules():
+        if hasattr(module, "config"):  # transformers' grouped product takes no awkward size.
+            module.config._experts_implementation = "eager"
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16()
     assert (ours - exact).abs().median() < 2 * (torch.cat([*logprobs()]) - exact).abs().median()
