@@ -3,7 +3,7 @@
 python -m benchmarks.states [--sweep] [SHAPE ...]
 
 A decode step's bytes are its states, read and written once. Each time is of a CUDA graph that
-runs the step over and over, on so many layers that no state stays in the L2 cache.
+runs the step over and over, on so many slots that no state stays in the L2 cache.
 """
 
 import argparse
@@ -70,6 +70,7 @@ class Trial:
         advance_chunks(self.operands, step, step.chunks, tiling)
 
     def microseconds(self, run):
+        torch.cuda.empty_cache()  # Only this frees the memory of earlier graphs.
         run(self.steps[0])
         graph, times = torch.cuda.CUDAGraph(), []
         graph.capture_begin()

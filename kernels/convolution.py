@@ -1,5 +1,8 @@
 """A short causal convolution of each channel, then SiLU. A sequence keeps its last inputs."""
 
+# Triton cannot compile the annotation that a growing tuple would need.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -243,7 +243,6 @@ def _scan(
 class Tiling(NamedTuple):
     together: int
     """Heads that one program prepares, or with a decay for each column, columns at a time."""
-    preparing_warps: int
     preparing_stages: int
     values: int
     warps: int
@@ -256,7 +255,7 @@ def choose_tiling(shape: dict[str, int]) -> Tiling:
     while values > 16 and shape["HEADS"] * triton.cdiv(shape["SIZE"], values) <= PROCESSORS // 2:
         values //= 2
     stages = 1 if not HOPPER else 3 if shape["KEY_BLOCK"] <= 128 else 2
-    return Tiling(64 if shape["BY_COLUMN"] else 4, 4, 3, values, 4, stages)
+    return Tiling(64 if shape["BY_COLUMN"] else 4, 3, values, 4, stages)
 
 
 def advance_chunks(
@@ -270,7 +269,7 @@ def advance_chunks(
     fades = shifts.new_empty(len(chunks.owners), *shifts.shape)
     step = spans.table, *chunks[1:]
     constants = *operands.strides, chunks.size.bit_length() - 1
-    options = shape | OVERLAP | {"num_warps": tiling.preparing_warps, "num_stages": 1}
+    options = shape | OVERLAP | {"num_stages": 1}
     if shape["BY_COLUMN"]:
         gains = qkv.new_empty(rows, 3, *shifts.shape)
         dtype = torch.float32 if qkv.dtype == torch.float32 else torch.float16

@@ -136,8 +136,8 @@ def _take_chunk(state: Tensor, tokens: Tokens, delta: bool) -> Tensor:
 
     def scores(x: Tensor) -> Tensor:
         if decays.shape[-1] == 1:
-            return x.matmul(k.mT).mul(between[..., 0]).tril_()
-        return between.mul(k[..., None, :, :]).matmul(x[..., None])[..., 0].tril_()
+            return torch.tril(x @ k.mT * between[..., 0])
+        return torch.tril((between * k[..., None, :, :] @ x[..., None])[..., 0])
 
     u = v * strengths
     if delta:
