@@ -80,7 +80,9 @@ def _grouped(
 ):
     """Tiles of rows are numbered expert by expert. A GATE of None means no activation."""
     await_inputs()
-    each, tile = tl.arange(0, BLOCK_HELD), tl.program_id(1)
+    each, tile, across = tl.arange(0, BLOCK_HELD), tl.program_id(1), tl.program_id(0)
+    if BLOCK_M == 128:  # Bands of tiles run together, and so share an expert's weights in L2.
+        tile, across = tl.swizzle2d(tile, across, tl.num_programs(1), tl.num_programs(0), 8)
     tiles = tl.cdiv(tl.load(counts + each, each < HELD, other=0), BLOCK_M)
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32))
@@ -89,7 +91,7 @@ def _grouped(
     m = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     pair = tl.load(pairs + expert * rows + m, m < rows, other=0)
     real = (m < tl.load(counts + expert))[:, None]
-    first_n, k = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_K)[None, :]
+    first_n, k = across * BLOCK_N, tl.arange(0, BLOCK_K)[None, :]
     n = expert * N + tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1)
     x += (pair // PAIRS_PER_ROW).to(tl.int64)[:, None] * K + k
     weight += n.to(tl.int64)[:, None] * K + k
@@ -113,7 +115,7 @@ def _grouped(
     if GATE is not None:
         y = activate(y, GATE, LIMIT, ALPHA)
     WIDTH: tl.constexpr = N * y.shape[1] // BLOCK_N
-    column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    column = across * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     tl.store(out + pair.to(tl.int64)[:, None] * WIDTH + column, y, real & (column < WIDTH))
 
 

@@ -135,7 +135,7 @@ def _down(
 
 def down_tiling(k: int) -> tuple[int, int, int, int]:
     """A block's outputs and inputs, how many blocks are read early, and the warps."""
-    return (4, min(triton.next_power_of_2(k), 1024), 4, 4) if k <= 4096 else (2, 4096, 4, 16)
+    return 4, min(triton.next_power_of_2(k), 1024), 4, 4
 
 
 def down(

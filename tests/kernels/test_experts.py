@@ -66,10 +66,11 @@ def test_mix_with_some_of_the_experts_and_padding(device, half, close, rows, act
         stacks = (Stack(*(each.to(dtype) for each in pair)) for pair in (up, down))
         return Experts(*stacks, activation, first=2, total=7)
 
-    outputs = 80 if activation.gate else 40
+    width = 136 if rows == 110 else 40
+    outputs = 2 * width if activation.gate else width
     up, down = (
         (rand(4, outputs, 72) / 8, rand(4, outputs)),
-        (rand(4, 72, 40) / 8, rand(4, 72) / 8),
+        (rand(4, 72, width) / 8, rand(4, 72) / 8),
     )
     chosen = torch.rand(rows, 7, device=device).argsort()[:, :3].int()
     chosen[0], chosen[5::6] = torch.tensor([5, 6, 2]), -1
