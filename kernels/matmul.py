@@ -32,10 +32,13 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def _finish(out, y, bias, first_m, first_n, M, N, GATE: tl.constexpr):
+def _finish(out, y, scales, bias, first_m, first_n, M, N, GATE: tl.constexpr):
     BLOCK_N: tl.constexpr = y.shape[1]
     m = first_m + tl.arange(0, y.shape[0])[:, None]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
+    if scales is not None:
+        y *= tl.load(scales[0] + m, m < M, other=0)
+        y *= tl.load(scales[1] + n, n < N, other=0)
     if bias is not None:
         y += tl.load(bias + n, (n < N) & (tl.program_id(2) == 0), other=0)
     if GATE:
@@ -49,8 +52,9 @@ def _finish(out, y, bias, first_m, first_n, M, N, GATE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
-    out, x_tiles, more_tiles, weight_tiles, weight, bias, M, N, K, part_size, GATE: tl.constexpr
-):
+    out, x_tiles, more_tiles, weight_tiles, weight, scales, bias, M, N, K, part_size,
+    GATE: tl.constexpr,
+):  # fmt: skip
     """Computes the transpose, since tensor cores take as few as 16 columns, but 64 rows."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
@@ -59,9 +63,10 @@ def _matmul(
     first_k = tl.program_id(2) * part_size
     # The weight's first 32 KiB travel while the kernel before this one ends.
     LINES: tl.constexpr = 256 // BLOCK_N
+    LINE: tl.constexpr = 64 if scales is None else 128
     line = tl.arange(0, 256)
     row = tl.minimum(first_n + line // LINES, N - 1).to(tl.int64)
-    prefetch(weight + row * K + tl.minimum(first_k + line % LINES * 64, K - 1))
+    prefetch(weight + row * K + tl.minimum(first_k + line % LINES * LINE, K - 1))
     await_inputs()
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     more = tl.zeros((BLOCK_N, MORE if MORE else 16), tl.float32)
@@ -70,13 +75,13 @@ def _matmul(
         y = tl.dot(weights, x_tiles.load([first_m, k]).T, y)
         if MORE:
             more = tl.dot(weights, more_tiles.load([first_m + BLOCK_M, k]).T, more)
-    _finish(out, y.T, bias, first_m, first_n, M, N, GATE)
+    _finish(out, y.T, scales, bias, first_m, first_n, M, N, GATE)
     if MORE:
-        _finish(out, more.T, bias, first_m + BLOCK_M, first_n, M, N, GATE)
+        _finish(out, more.T, scales, bias, first_m + BLOCK_M, first_n, M, N, GATE)
 
 
 @triton.jit(do_not_specialize=["M"])
-def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATE: tl.constexpr):
+def _tall_matmul(out, x_tiles, weight_tiles, scales, bias, M, N, K, GATE: tl.constexpr):
     """Each program does many tiles, and starts to read the next while it writes one."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
@@ -93,7 +98,7 @@ def _tall_matmul(out, x_tiles, weight_tiles, bias, M, N, K, GATE: tl.constexpr):
         for k in range(tl.cdiv(K, BLOCK_K)):
             x = x_tiles.load([first_m, k * BLOCK_K])
             y = tl.dot(x, weight_tiles.load([first_n, k * BLOCK_K]).T, y)
-        _finish(out, y, bias, first_m, first_n, M, N, GATE)
+        _finish(out, y, scales, bias, first_m, first_n, M, N, GATE)
 
 
 _SMALL_WEIGHT = 8 << 20
@@ -107,7 +112,7 @@ _SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(
 def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> Tiling | None:
     """None where cuBLAS is faster, as measured on Hopper."""
     n, k = weight.shape
-    if not (HOPPER or INTERPRETED) or weight.itemsize != 2 or k % 8 or n % 16:
+    if not (HOPPER or INTERPRETED) or weight.itemsize > 2 or k * weight.itemsize % 16 or n % 16:
         return None
     if gated and rows >= 1024:
         return TALL
@@ -154,17 +159,24 @@ def matmul(
     bias: Tensor | None,
     tiling: Tiling,
     gate: Gate = Gate.NONE,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """`out` is [rows, outputs], or [parts, rows, outputs] if the tiling has parts."""
+    """`out` is [rows, outputs], or [parts, rows, outputs] if the tiling has parts.
+
+    With `scales`, for each row and each output, both are in FP8, and a tile takes twice the inputs.
+    """
     (m, k), n = x.shape, len(weight)
+    tall, tiling = tiling == TALL, tiling._replace(k=tiling.k * 2 // x.itemsize)
     x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k])
     weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **OVERLAP}
-    if tiling == TALL:
+    if tall:
         # With equal shares, no last round leaves the memory idle for want of programs.
         tiles = triton.cdiv(m, TALL.m) * triton.cdiv(n, TALL.n)
         programs = triton.cdiv(tiles, 2) if PROCESSORS < tiles < 2 * PROCESSORS else PROCESSORS
-        _tall_matmul[(programs,)](out, x_tiles, weight_tiles, bias, m, n, k, int(gate), **options)
+        _tall_matmul[(programs,)](
+            out, x_tiles, weight_tiles, scales, bias, m, n, k, int(gate), **options
+        )
         return out
     more_tiles = TensorDescriptor.from_tensor(x, [tiling.more, tiling.k]) if tiling.more else None
     part_size = triton.cdiv(k, tiling.parts * tiling.k) * tiling.k
@@ -174,6 +186,7 @@ def matmul(
         more_tiles,
         weight_tiles,
         weight,
+        scales,
         bias,
         m,
         n,

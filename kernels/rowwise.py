@@ -6,6 +6,7 @@ from torch import Tensor
 
 from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.rounding import round_row
 
 _GELU, _GELU_TANH = tl.constexpr(int(Gate.GELU)), tl.constexpr(int(Gate.GELU_TANH))
 
@@ -51,6 +52,7 @@ def _add_norm(
     pending,
     weight,
     eps,
+    scales,
     STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -67,19 +69,30 @@ def _add_norm(
         for part in tl.static_range(PARTS):
             x += tl.load(pending + part * tl.num_programs(0) * SIZE + at, inside, other=0)
         tl.store(stream + at, x, inside)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gains, inside)
+    x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gains
+    if scales is not None:
+        x = round_row(tl.where(inside, x, 0), scales + tl.program_id(0), out.dtype.element_ty)
+    tl.store(out + at, x, inside)
 
 
 def add_norm(
-    out: Tensor, stream: Tensor, pending: Tensor | None, weight: Tensor, eps: float
+    out: Tensor,
+    stream: Tensor,
+    pending: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    scales: Tensor | None = None,
 ) -> Tensor:
-    """Add the parts of `pending` to `stream` in place, and write its RMS norm to `out`."""
+    """Add the parts of `pending` to `stream` in place, and write its RMS norm to `out`.
+
+    With `scales`, the two are a `Rounded`.
+    """
     rows, size = stream.shape
     block = triton.next_power_of_2(size)
     parts = 0 if pending is None else len(pending)
     warps = min(max(block // 256, 1), 16 if parts else 8)
     _add_norm[(rows,)](
-        *(out, stream, pending, weight, eps, stream.stride(0), parts, size, block),
+        *(out, stream, pending, weight, eps, scales, stream.stride(0), parts, size, block),
         num_warps=warps,
         **OVERLAP,
     )
