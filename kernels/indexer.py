@@ -13,8 +13,6 @@ from radixmesh.kernels.attention import Work
 from radixmesh.kernels.latent import angles_at, block_of, cells_of, store_turned
 from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
 
-TILING, WARPS, TOGETHER = (64, 4, 4), 8, 2
-
 
 @triton.jit
 def _store_index(
@@ -259,8 +257,8 @@ def choose(
     at_once = len(ranks) // (2 * width * page_size)
     step = table, work.positions, spans, len(spans)
     shape = width, page_size, count, triton.next_power_of_2(len(table))
-    block, warps, stages = TILING if cache.itemsize == 2 else (32, 4, 2)
-    together = TOGETHER if work.has_wide else 1
+    block, stages = (64, 4) if cache.itemsize == 2 else (32, 2)
+    together = 2 if work.has_wide else 1
     for first in range(0, rows, at_once):
         own = min(at_once, rows - first)
         shares = min(max(4 * PROCESSORS // own, 16), triton.cdiv(width * page_size, block))
@@ -268,11 +266,10 @@ def choose(
             *(ranks, cache, queries, weights, *step, first, first + own, min(32 * own, 2048)),
             *(queries.stride(0), weights.stride(0), heads, size, block_of(heads), block_of(size)),
             *(block, together, *shape),
-            num_warps=warps,
             num_stages=stages,
             **OVERLAP,
         )
         _choose[(own,)](
-            *(chosen, ranks, *step, first, *shape, block_of(2 * count)), num_warps=WARPS, **OVERLAP
+            *(chosen, ranks, *step, first, *shape, block_of(2 * count)), num_warps=8, **OVERLAP
         )
     return chosen

@@ -5,6 +5,7 @@ first the absorbed queries, and then in their place each head's mixture of laten
 
 An item is: row, slot, first key, end of keys, rows, and the number of its part in each of those
 rows or -1 for no parts. Padding has zeros. A job is a block of an item's rows times heads.
+The wide items' list starts with one that holds their number.
 """
 
 import math
@@ -14,10 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, job_of_turn, num_turns
+from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, _fold, job_of_turn, num_turns
 from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.rotary import _finite
 
-MERGED, TILING = 2048, None
 PART_BITS = 10
 """A row's entry in `first_parts` has its number of parts in these, and its first part above."""
 
@@ -36,12 +37,6 @@ class Keys(NamedTuple):
 
 def block_of(size: int) -> int:
     return int(max(triton.next_power_of_2(size), 16))
-
-
-@triton.jit
-def _finite(x):
-    """Attention multiplies later keys by zero, so a NaN would reach rows that others reuse."""
-    return tl.where(tl.abs(x) < float("inf"), x, 0)
 
 
 @triton.jit
@@ -201,16 +196,6 @@ def cells_of(pages, keys, end, PAGE: tl.constexpr):
 
 
 @triton.jit
-def fold(state, scores, scale, values):
-    """One step of an online softmax."""
-    mixed, peak, total = state
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    shares, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mixed = tl.dot(shares.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return mixed, new_peak, total * fade + tl.sum(shares, 1)
-
-
-@triton.jit
 def _absorbed(
     heads,
     cache,
@@ -255,7 +240,7 @@ def _absorbed(
                 scores = tl.dot(q, latents.T, input_precision="ieee")
                 scores = tl.dot(q_turned, turned.T, scores, input_precision="ieee")
                 scores = tl.where(n[None, :] < limits, scores, float("-inf"))
-                state = fold(state, scores, scale, latents)
+                state = _fold(state, scores, scale, latents)
             mixed, peak, total = state
             out = heads
             if part >= 0:
@@ -290,11 +275,10 @@ def attend(heads: Tensor, keys: Keys, work: Work, wide: bool) -> None:
     size = heads.shape[2]
     most = most_queries(size, heads.itemsize)
     grid, arguments, queries = arguments_of(heads, keys, work, wide, most)
-    block, warps, stages = TILING or (most, 4 if queries == 16 else 8, 2)
     _absorbed[grid](
-        *(*arguments, queries, block, block_of(keys.latent), block_of(size - keys.latent)),
-        num_warps=warps,
-        num_stages=stages,
+        *(*arguments, queries, most, block_of(keys.latent), block_of(size - keys.latent)),
+        num_warps=4 if queries == 16 else 8,
+        num_stages=2,
         **OVERLAP,
     )
 
@@ -339,7 +323,7 @@ def merge(heads: Tensor, latent: int, work: Work, rows: int) -> None:
     """Those of the first `rows` rows that have several parts. Few rows have many."""
     _, count, size = heads.shape
     block_parts = 64 if rows <= 4 else 16 if rows <= 16 else 4
-    piece = min(block_of(latent), MERGED // block_parts)
+    piece = min(block_of(latent), 2048 // block_parts)
     programs = min(count * triton.cdiv(latent, piece), triton.cdiv(32 * PROCESSORS, rows))
     _merge[programs, rows](
         *(heads, work.first_parts, work.parts, work.weights),

@@ -3,8 +3,10 @@
 A pair of query and key then costs less than a third of what it does absorbed. Spans have their keys
 one after another in a scratch buffer, which holds a few heads at a time. There are two lists:
 
-- Blocks to expand: the span's place in the buffer, slot, first key, end of keys.
-- Tiles of rows: row, the span's place, zero, end of keys, rows.
+- Tiles of rows: row, the span's place in the buffer, zero, end of keys, rows.
+- Blocks to expand: the span's place, slot, first key, end of keys.
+
+They follow the wide items, whose list starts with the three lengths.
 """
 
 import math
@@ -13,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, job_of_turn, num_turns
-from radixmesh.kernels.latent import Keys, block_of, cells_of, fold
+from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, _fold, job_of_turn, num_turns
+from radixmesh.kernels.latent import Keys, block_of, cells_of
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
@@ -135,7 +137,7 @@ def _expanded(
                 scores = tl.dot(q_turned, turned.T, scores, input_precision="ieee")
                 if masked:
                     scores = tl.where(n[None, :] <= end - count + m[:, None], scores, float("-inf"))
-                state = fold(state, scores, scale, _rows(values, n, inside, VALUE, BLOCK_V, VALUE))
+                state = _fold(state, scores, scale, _rows(values, n, inside, VALUE, BLOCK_V, VALUE))
         v = tl.arange(0, BLOCK_V)[None, :]
         at, inside = (rows[:, None] * HEADS + head) * VALUE + v, (m[:, None] < count) & (v < VALUE)
         tl.store(out + at, state[0] / state[2][:, None], inside)

@@ -11,8 +11,13 @@ from radixmesh.services.worker.backends import fused_latent
 from radixmesh.services.worker.backends.plain_latent import PagedLatents
 from radixmesh.services.worker.layers import Cache, Norm
 from radixmesh.services.worker.slots import ragged_range
+from tests.families.latent import deepseek
+from tests.families.tiny import VOCABULARY
+from tests.families.trial import load
 from tests.kernels.conftest import ON_GPU
+from tests.support.driving import logprob_error, shared_prefix_jobs
 from tests.support.latents import Bench, Shape
+from tests.support.scheduled import Scheduled
 
 # (tokens of the common prefix, start, count): rows, spans of each kind, and rows with one prefix.
 ROWS = [(0, 0, 1), (0, 190, 1), (0, 66, 1)]
@@ -130,3 +135,12 @@ def test_the_indexer_chooses_the_best_keys(device, half, levels):
         scores = (products.relu() * weights[row]).sum(0)
         taken = scores[torch.isin(cells, got[row])]
         assert torch.equal(taken.sort(descending=True).values, scores.topk(count).values)
+
+
+def test_a_model_through_the_fused_backend(tmp_path):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    index = {"index_topk": 3, "index_n_heads": 28, "index_head_dim": 22}
+    reference = deepseek("deepseek_v32", **heads, **index)(tmp_path)
+    jobs = shared_prefix_jobs(VOCABULARY, [(0, 2), (0, 5)], 2)
+    Scheduled(load(tmp_path, attention_backend="triton", max_running_requests=2)).run(jobs)
+    assert logprob_error(reference, jobs) < 5e-4
