@@ -24,7 +24,10 @@ from radixmesh.services.worker.layers import Cache
 from radixmesh.services.worker.parts.latent import Latent
 from tests.support.latents import Bench, Shape
 
-CASES = "16:64x4096 16:1x4096 128:64x4096 16:1x0+8192 16:1x8192+64 128:64x32768:sparse"
+CASES = """
+    16:64x4096 128:64x4096 16:1x4096 16:1x131072 16:1x0+8192 16:1x8192+64
+    128:32x32768:sparse 16:1x150000:sparse 16:1x30000+2048:sparse
+"""
 
 
 def layers_of(bench: Bench) -> list[Latent]:
