@@ -197,7 +197,20 @@ def _wrong(key: str, kind: str, value: object) -> StartupError:
     return StartupError(f"config.json: {key} must be {kind}, not {value!r}")
 
 
+def _quantization(folder: Path) -> dict[str, Any] | None:
+    """Some libraries keep it in a file of their own."""
+    methods = {"quantize_config": "gptq", "quant_config": "awq", "hf_quant_config": "modelopt"}
+    for name, method in methods.items():
+        if (path := folder / f"{name}.json").exists():
+            return {"quant_method": method} | read_json(path)
+    return None
+
+
 def read_config(folder: Path) -> ModelConfig:
     generation = folder / "generation_config.json"
     stored = read_json(folder / "config.json")
+    if stored.get("quantization_config") is None and (
+        found := stored.get("compression_config") or _quantization(folder)
+    ):
+        stored["quantization_config"] = found
     return ModelConfig(stored, read_json(generation) if generation.exists() else {})

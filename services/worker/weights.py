@@ -35,7 +35,10 @@ class Weights(ABC):
 
     @abstractmethod
     def view(self, name: str, *shape: int) -> Tensor:
-        """The tensor as it is stored. Its file is mapped, so only what is used gets read."""
+        """The tensor as it is stored. Its file is mapped, so only what is used gets read.
+
+        If no shape is given, it may have any.
+        """
 
     @abstractmethod
     def finish(self, *spare: str) -> None:
@@ -108,7 +111,7 @@ class StoredWeights(Weights):
             raise StartupError(f"the checkpoint has no tensor {name}")
         pieces = [get() for get in self._files.pop(stored)]
         self._progress.update()
-        if (found := tuple(pieces[0].shape)) == shape:
+        if (found := tuple(pieces[0].shape)) == shape or (not shape and len(pieces) == 1):
             return pieces[:1]
         joined = [
             (*found[:at], n * len(pieces), *found[at + 1 :]) for at, n in enumerate(found[:2])

@@ -68,7 +68,6 @@ def test_rows_attend_in_slices_and_without_an_indexer_if_it_would_choose_all(
         ("deepseek_v2", "scoring_func", "sigmoid"),
         ("deepseek_v2", "mlp_bias", True),
         ("deepseek_v3", "scoring_func", "softmax"),
-        ("deepseek_v3", "quantization_config", {"quant_method": "fp8"}),
         ("deepseek_v32", "indexer_rope_interleave", True),
         ("deepseek_v32", "index_head_dim", 10),
         ("deepseek_v32", "q_lora_rank", None),
@@ -77,5 +76,5 @@ def test_rows_attend_in_slices_and_without_an_indexer_if_it_would_choose_all(
 def test_refusals(tmp_path, name, key, value):
     CASES[name](tmp_path)
     edit_config(tmp_path, **{key: value})
-    with pytest.raises(StartupError, match=key.removesuffix("ation_config")):
+    with pytest.raises(StartupError, match=key):
         load(tmp_path, device="cpu")

@@ -120,7 +120,6 @@ def test_a_pickle_with_code_is_not_run(tmp_path):
     [
         ("mixtral", {"num_experts_per_tok": 13}, "13 of 12 experts"),
         ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("grok1", {"rope_type": "yarn_log"}, "rope_type 'yarn_log'"),
     ],
 )

@@ -34,10 +34,10 @@ def load(folder, **settings):
 def change_pool(monkeypatch, change):
     make = loading.Pool
 
-    def changed(caches, *rest):
+    def changed(caches, capacity, context, device, dtype, *rest):
         for cache in caches:
             cache.tensor = change(cache.tensor)
-        return make(caches, *rest[:-1], caches[0].tensor.dtype)
+        return make(caches, capacity, context, device, caches[0].tensor.dtype, *rest)
 
     monkeypatch.setattr(loading, "Pool", changed)
 

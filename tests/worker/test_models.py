@@ -144,7 +144,7 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
         ({"intermediate_size": 32}, r"has shape \(96, 64\)"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_a_checkpoint_that_would_run_wrongly_is_refused(tmp_path, changes, cause):

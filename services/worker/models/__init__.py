@@ -89,9 +89,6 @@ DECODERS[FALLBACK] = Family(fallback.build, fallback.adapt)
 
 
 def family_of(config: ModelConfig, model_impl: str) -> tuple[str, Purpose]:
-    if (packing := config.raw.get("quantization_config")) is not None:
-        method = packing.get("quant_method") if isinstance(packing, dict) else packing
-        raise StartupError(f"quantized checkpoints are not supported (quant_method {method!r})")
     if config.architecture in _ARCHITECTURES and model_impl != FALLBACK:
         return _ARCHITECTURES[config.architecture]
     if model_impl == "native":

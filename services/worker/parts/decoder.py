@@ -64,7 +64,9 @@ class Decoder:
             self.head = Linear(table if logit_scale == 1 else table * logit_scale)
         else:
             self.head = scope.dense(scope.matrix(head, *shape)[own] * logit_scale)
-        scope.weights.finish(f"*{head}.weight", "*rotary_emb.inv_freq", *spare)
+        scope.weights.finish(
+            f"*{head}.weight", "*rotary_emb.inv_freq", *spare, *scope.quantization.spare
+        )
         mixers = [branch for branches in self.layers for branch in branches if branch.mixes_tokens]
         self._last_mixer = id(mixers[-1])
 

@@ -15,6 +15,7 @@ from radixmesh.services.worker.parts import spreading
 from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.scope import Scope
+from radixmesh.services.worker.quantization.readers import Module
 
 Expert = Sequence[Matrix]
 """A `Feed`, or without a gate, its up and down."""
@@ -73,12 +74,16 @@ def stacked(
     bias: bool = False,
 ) -> list[Matrix]:
     """The matrices of a tensor that holds one for each expert."""
-    shape = (inputs, outputs) if transposed else (outputs, inputs)
-    weights = scope.view(name, count, *shape)
+    if format := scope.quantization.format:
+        module = Module(format, scope.weights, scope.prefix + name, outputs, inputs)
+        matrices = module.experts(count, transposed)
+    else:
+        weights = scope.view(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
+        matrices = [Matrix.of(name, weight) for weight in (weights.mT if transposed else weights)]
     biases = scope.view(f"{name}_bias", count, outputs) if bias else [None] * count
     return [
-        Matrix.of(f"{scope.prefix}{index}.{name}", weight, biases[index])
-        for index, weight in enumerate(weights.mT if transposed else weights)
+        replace(matrix, name=f"{scope.prefix}{index}.{name}", bias=biases[index])
+        for index, matrix in enumerate(matrices)
     ]
 
 

@@ -30,6 +30,8 @@ class _Pieced(Matrix):
 
 def pieced(scope: Scope, name: str, outputs: int, inputs: int) -> Matrix:
     """As `scope.matrix`, but a rank reads only the pieces that its part lies in."""
+    if scope.quantization.format:
+        return scope.matrix(name, outputs, inputs)
     name = scope.prefix + name
     pieces = scope.weights.pieces(f"{name}.weight", outputs, inputs)
     if len(pieces) == 1:

@@ -14,6 +14,7 @@ from radixmesh.services.worker.layers import Cache, Linear, Norm, Stack
 from radixmesh.services.worker.parts.matrix import Matrix, places
 from radixmesh.services.worker.quantization.packing import pack
 from radixmesh.services.worker.quantization.plan import Quantization
+from radixmesh.services.worker.quantization.readers import Module
 from radixmesh.services.worker.rope import Rope, rope_table
 from radixmesh.services.worker.weights import Weights
 
@@ -47,7 +48,9 @@ class Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
-        return self.weights.has(self.prefix + name)
+        """A matrix counts in any of its layouts."""
+        names = name, f"{name}_packed", name.removesuffix("weight") + "qweight"
+        return any(self.weights.has(self.prefix + each) for each in names)
 
     def view(self, name: str, *shape: int) -> Tensor:
         """A tensor in its file, of which only what is used will be read."""
@@ -65,9 +68,10 @@ class Scope:
         return Norm((self.load(view, torch.float32) + offset) * scale, self.config.norm_eps)
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        weight = self.view(f"{name}.weight", outputs, inputs)
         biases = self.view(f"{name}.bias", outputs) if bias else None
-        return Matrix.of(self.prefix + name, weight, biases)
+        if format := self.quantization.format:
+            return Module(format, self.weights, self.prefix + name, outputs, inputs).matrix(biases)
+        return Matrix.of(self.prefix + name, self.view(f"{name}.weight", outputs, inputs), biases)
 
     def linear(self, *parts: Matrix, gate: Gate = Gate.NONE) -> Linear:
         """One product that gives the outputs of all parts, or with a gate, gate(first) * second."""

@@ -67,7 +67,9 @@ def _gptq(config: Config) -> Format:
 
 def _auto_round(config: Config) -> Format:
     layouts = ("auto_round" + end for end in (":auto_gptq", "", ":gptqmodel", ":auto_awq"))
-    layout = _choice(config, "packing_format" if "packing_format" in config else "backend", *layouts)
+    layout = _choice(
+        config, "packing_format" if "packing_format" in config else "backend", *layouts
+    )
     _choice(config, "data_type", "int", "int_sym", "int_asym")
     _absent(config, "rotation_config", "hadamard_config")
     less_one = layout == "auto_round:auto_gptq"

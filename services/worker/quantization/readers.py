@@ -54,7 +54,9 @@ class Module:
         """Of a tensor that holds a matrix for each expert."""
         if self._has("_blocks"):
             shape = count, self.outputs, -(-self.inputs // 32)
-            pairs = zip(self._view("_blocks", *shape, 16), self._view("_scales", *shape), strict=True)
+            pairs = zip(
+                self._view("_blocks", *shape, 16), self._view("_scales", *shape), strict=True
+            )
             return [self._floats(blocks.flatten(1), scales) for blocks, scales in pairs]
         sizes = (self.inputs, self.outputs) if transposed else (self.outputs, self.inputs)
         stack = self._view("", count, *sizes)
