@@ -129,6 +129,8 @@ def _attend(
 ):
     """Attend to keys `first` to `end`, of which each row sees those from its low to its limit."""
     keys, pages = source
+    if keys.dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # FP8 widens to this in one instruction.
     limits, lows, scale, squeeze = seen
     APART: tl.constexpr = KV_HEADS * PAGE  # Cells from a key to its value.
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])[None, :]
@@ -140,14 +142,17 @@ def _attend(
             cells = cells * 2 * APART + n % PAGE
         at = cells[:, None] * SIZE + d
         inside = (d < SIZE) & (start + n < end)[:, None] if MASKED else d < SIZE
-        scores = tl.dot(q, tl.load(keys + at, inside, other=0).T, input_precision="ieee")
+        scores = tl.dot(
+            q, tl.load(keys + at, inside, other=0.0).to(q.dtype).T, input_precision="ieee"
+        )
         if squeeze is not None:
             scores = squash(scores, squeeze)
         if MASKED:
             scores = tl.where(start + n[None, :] < limits, scores, float("-inf"))
             if WINDOW:
                 scores = tl.where(start + n[None, :] >= lows, scores, float("-inf"))
-        state = _fold(state, scores, scale, tl.load(keys + APART * SIZE + at, inside, other=0))
+        values = tl.load(keys + APART * SIZE + at, inside, other=0.0).to(q.dtype)
+        state = _fold(state, scores, scale, values)
     return state
 
 
@@ -222,10 +227,11 @@ def _narrow(
     if end > 0:
         # The first keys and values travel while the kernel before this one ends.
         line = tl.arange(0, 128)
-        key = tl.minimum(first + line // 2 * 64 // SIZE, end - 1)
+        LINE: tl.constexpr = 128 if cache.dtype.element_ty.is_fp8() else 64
+        key = tl.minimum(first + line // 2 * LINE // SIZE, end - 1)
         page = tl.load(source[1] + key // PAGE).to(tl.int64)
         cell = (page * 2 + line % 2) * KV_HEADS * PAGE + key % PAGE
-        prefetch(source[0] + cell * SIZE + line // 2 * 64 % SIZE)
+        prefetch(source[0] + cell * SIZE + line // 2 * LINE % SIZE)
     # The wide kernel has waited for all before it, so beside it only its parts are not ready.
     # One program waits in any case, or this kernel could end first.
     if not AFTER_WIDE or tl.program_id(1) == tl.num_programs(1) - 1:
@@ -382,7 +388,7 @@ def _block_d(size: int) -> int:
 
 
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
-    head = cache.shape[-1], cache.itemsize
+    head = cache.shape[-1], out.itemsize
     block, stages = (64, 5 if HOPPER else 3) if _small(*head) else (32, 2)
     _wide[(PROCESSORS,)](
         *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
@@ -394,16 +400,22 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule)
     )
 
 
+def _narrow_tiling(size: int, itemsize: int, stored: int) -> tuple[int, int]:
+    """Keys in a block, and stages: as many bytes are on their way if they are stored in FP8."""
+    return 64 if _small(size, itemsize) else 32, 3 if stored == 1 else 2
+
+
 def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
     """Launched right after any wide items, it runs beside them and then merges their parts."""
     _, _, kv_heads, _, size = cache.shape
     queries = out.shape[1] // size // kv_heads * work.narrow_rows
     block_g = max(triton.next_power_of_2(queries), 16)
+    block_n, stages = _narrow_tiling(size, out.itemsize, cache.itemsize)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
         *(work.positions, *rule.arguments(), *shape_of(out, cache, work), _block_d(size)),
-        *(64 if _small(size, cache.itemsize) else 32, block_g, work.has_wide, work.narrow_rows > 1),
+        *(block_n, block_g, work.has_wide, work.narrow_rows > 1),
         num_warps=4,
-        num_stages=2,
+        num_stages=stages,
         **OVERLAP,
     )

@@ -14,6 +14,11 @@ def _finite(x):
 
 
 @triton.jit
+def _narrowed(x):
+    return tl.clamp(x.to(tl.float32), -448, 448).to(tl.float8e4nv)
+
+
+@triton.jit
 def _rotate_and_store(
     qkv,
     cache,
@@ -65,9 +70,19 @@ def _rotate_and_store(
     )
     block = (cell // PAGE).to(tl.int64) * 2 * KV_HEADS + head - HEADS
     stored = cache + (block * PAGE + cell % PAGE) * 2 * HALF + d
-    target = tl.where(is_query, source, stored)
-    tl.store(target, _finite(tl.where(is_value, raw_low, low)), inside & (cell >= 0))
-    tl.store(target + HALF, _finite(tl.where(is_value, raw_high, high)), inside & (cell >= 0))
+    low, high = (
+        _finite(tl.where(is_value, raw_low, low)),
+        _finite(tl.where(is_value, raw_high, high)),
+    )
+    inside &= cell >= 0
+    if cache.dtype.element_ty.is_fp8():
+        tl.store(stored, _narrowed(low), inside & ~is_query)
+        tl.store(stored + HALF, _narrowed(high), inside & ~is_query)
+        target, inside = source, inside & is_query
+    else:
+        target = tl.where(is_query, source, stored)
+    tl.store(target, low, inside)
+    tl.store(target + HALF, high, inside)
 
 
 def rotate_and_store(

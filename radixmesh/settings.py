@@ -251,6 +251,9 @@ class Settings:
     max_mamba_cache_size: int | None = _flag(
         None, "recurrent states: one for each running sequence, and snapshots", "worker"
     )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _flag(
+        "auto", "type in which keys and values are kept; auto is that of the activations", "worker"
+    )
     mamba_ssm_dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
         "auto", "type in which recurrent states are kept; auto is float32", "worker"
     )

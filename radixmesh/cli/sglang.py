@@ -17,7 +17,6 @@ FOREIGN = [
     Foreign("--moe-a2a-backend", "ranks gather rows and sum their experts' outputs", "none"),
     Foreign("--disable-custom-all-reduce", "NCCL does every exchange", ""),
     Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
-    Foreign("--kv-cache-dtype", "the KV pool follows --dtype", "auto"),
     Foreign("--max-prefill-tokens", "use --chunked-prefill-size"),
     Foreign("--enable-hierarchical-cache", "size the device's cache with --max-total-tokens"),
     Foreign("--disable-hybrid-swa-memory", "use --swa-full-tokens-ratio 1"),

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.services.worker.layers import Cache
 from radixmesh.services.worker.transfers import upload
@@ -16,6 +17,17 @@ from radixmesh.services.worker.transfers import upload
 def bytes_of(caches: Iterable[Cache], dtype: torch.dtype) -> int:
     """For one token, or one state."""
     return sum(math.prod(cache.shape) * (cache.dtype or dtype).itemsize for cache in caches)
+
+
+def keep_in_fp8(caches: list[Cache], by_gpu_kernels: bool) -> None:
+    """Keys and values are then rounded as they are, with no scale."""
+    paged = [cache for cache in caches if not cache.state]
+    if not paged or any(not cache.sight or cache.sight.latent for cache in paged):
+        raise StartupError("--kv-cache-dtype: only ordinary attention can keep its KV in FP8")
+    if by_gpu_kernels and torch.cuda.get_device_capability() < (8, 9):
+        raise StartupError("--kv-cache-dtype: the kernels need an Ada or a Hopper GPU for FP8")
+    for cache in paged:
+        cache.dtype = torch.float8_e4m3fn
 
 
 class StatePool:

@@ -15,7 +15,7 @@ from radixmesh.services.worker.backends import Backend, Pool
 from radixmesh.services.worker.backends.encoder import EncoderBackend
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.backends.plain_layers import fastest_dtype
-from radixmesh.services.worker.caches import allocate
+from radixmesh.services.worker.caches import allocate, keep_in_fp8
 from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
 from radixmesh.services.worker.config import ModelConfig, read_config
 from radixmesh.services.worker.dump import DumpingBackend
@@ -79,6 +79,8 @@ def _load_decoder(
         model = DECODERS[family].build(scope)
     checks.suits_model(team, model, scope.caches)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
+    if settings.kv_cache_dtype != "auto":
+        keep_in_fp8(scope.caches, device.type == "cuda" and uses_kernels)
     capacity = decoder_capacity(settings, scope, kv_dtype)
     states = allocate(scope.caches, capacity, device, kv_dtype, uses_kernels)
     vocabulary = Vocabulary(team.replica, config.vocab_size) if team.replica.handle else None
@@ -130,6 +132,7 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
         "--page-size": settings.page_size,
         "--swa-full-tokens-ratio": settings.swa_full_tokens_ratio,
         "--max-mamba-cache-size": settings.max_mamba_cache_size,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--mamba-ssm-dtype": settings.mamba_ssm_dtype != "auto",
     }.items():
         if given:

@@ -28,6 +28,7 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
         (16, 2, 4, [*PROMPTS, (0, 500, 140)], True, {"window": 5}),
         (128, 5, 64, [*PROMPTS, (0, 500, 140)], False, {"window": 192, "chunked": True}),
         (128, 4, 64, SHORT, False, {}),
+        (128, 2, 64, [*PROMPTS, *SHARING[:4]], False, {"fp8": True}),
         (16, 3, 4, SHORT, True, {"window": 160, "chunked": True, "sinks": True}),
     ],
 )
@@ -40,6 +41,9 @@ def test_attention(
     step = step_of(spans, page_size)
     shape = step.page_table.max() + 1, 2, 2, page_size, size
     cache = torch.randn(shape, device=device).to(dtype)
+    options = dict(options)
+    if options.pop("fp8", False):
+        cache = cache.to(torch.float8_e4m3fn)
     if wide is attention_hopper and not wide.suits(cache):
         pytest.skip("needs a Hopper GPU")
     qkv = (2 * torch.randn(len(step.tokens), heads + 4, size, device=device)).to(dtype)
@@ -83,7 +87,7 @@ def test_attention(
     expected = []
     queries = qkv[:, :heads].float().split(step.counts[items.order].tolist())
     for span, own, at in zip(items.order, queries, positions, strict=True):
-        kv = cache[ints(step.page_table[span])].float().permute(1, 0, 3, 2, 4).flatten(1, 2)
+        kv = cache.float()[ints(step.page_table[span])].permute(1, 0, 3, 2, 4).flatten(1, 2)
         keys = np.arange(kv.shape[1])
         visible = ints((keys <= at[:, None]) & (keys >= sight.first_keys(at)[:, None])).bool()
         expected.append(reference.attention(own * rule.scale, *kv, visible, rule.cap, rule.sinks))
@@ -111,3 +115,16 @@ def test_rotate_and_store(device, half, close, size, normed):
     assert torch.equal(stored[1, [13, 2]].float(), values)
     stored[:, [13, 2]] = 0
     assert not stored.any()
+
+
+def test_fp8_keys_and_values_stop_at_its_largest_number(device, half):
+    qkv = torch.randn(2, 3, 16, device=device).to(torch.float8_e4m3fn).to(half)
+    qkv[0, :, :3] = torch.tensor([900, -900, torch.nan])
+    expected = qkv.float().nan_to_num()
+    cache = qkv.new_zeros(1, 2, 1, 2, 16).to(torch.float8_e4m3fn)
+    cells = torch.arange(2, device=device).int()
+    rotate_and_store(qkv.flatten(1), cache, None, cells, cells, None)
+    assert torch.equal(qkv[1, 0].float(), expected[1, 0])
+    assert qkv[0, 0, 0] == 900
+    assert torch.equal(cache.float()[0, :, 0, 1], expected[1, 1:])
+    assert cache.float()[0, 1, 0, 0, :3].tolist() == [448, -448, 0]

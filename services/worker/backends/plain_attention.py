@@ -21,6 +21,9 @@ from radixmesh.services.worker.backends.plain_layers import normalize
 from radixmesh.services.worker.layers import Attention, Sight
 from radixmesh.services.worker.slots import Step, ragged_range
 
+FP8 = torch.float8_e4m3fn
+_MOST_FP8 = torch.finfo(FP8).max
+
 
 def on_device(array: NDArray[np.generic], pool: Pool) -> Tensor:
     return torch.from_numpy(array).to(pool.device)
@@ -52,7 +55,9 @@ class PagedAttention:
         pages = page_table[step.slots.repeat(step.counts), positions // page_size]
         self._cells = on_device(_cells(pages, positions, shape), pool)
         all_heads = sight.heads + 2 * sight.kv_heads
-        self._halves = cache.tensor.new_empty(len(positions), all_heads, 2, sight.size // 2)
+        self._halves = torch.empty(
+            len(positions), all_heads, 2, sight.size // 2, dtype=pool.dtype, device=pool.device
+        )
         heads = self._halves.flatten(2)
         queries, self._stored = heads.split([sight.heads, 2 * sight.kv_heads], dim=1)
         self._mixed = heads.new_empty(len(heads), sight.heads * sight.size)
@@ -75,7 +80,9 @@ class PagedAttention:
             indices = np.minimum(np.arange(widths[spans].max()), widths[spans, None] - 1)
             tables = page_table[step.slots[spans, None], indices + skipped[spans, None]]
             own = first_rows[spans]
-            bundle = _Bundle(heads, own, tables, (firsts[own], ends[spans]), shape, pool)
+            bundle = _Bundle(
+                heads, own, tables, (firsts[own], ends[spans]), shape, pool, cache.dtype == FP8
+            )
             self._parts.append((on_device(own, pool), bundle))
 
     def attend(self, qkv: Tensor, attention: Attention, rotation: tuple[Tensor, Tensor]) -> Tensor:
@@ -87,7 +94,11 @@ class PagedAttention:
             keys.copy_(normalize(keys, attention.key_norm))
         halves, (cos, sin) = qkv.view_as(self._halves), rotation
         torch.addcmul(halves.mul(cos), halves.flip(2), sin, out=self._halves)
-        attention.cache.tensor.put_(self._cells, self._stored)
+        cache, stored = attention.cache.tensor, self._stored
+        if cache.dtype == FP8:
+            stored = stored.clamp(-_MOST_FP8, _MOST_FP8).to(FP8).view(torch.uint8)
+            cache = cache.view(torch.uint8)
+        cache.put_(self._cells, stored)
         if len(self._parts) == 1:
             return self._parts[0][1].attend(attention)
         for rows, part in self._parts:
@@ -122,6 +133,10 @@ def rotation_of(
     return torch.stack([cos, cos], 2), torch.stack([-sin, sin], 2)
 
 
+def _gather(attention: Attention, shape: _Geometry, pages: Tensor, dtype: torch.dtype) -> Tensor:
+    return attention.cache.tensor.view(2, *shape[1:]).index_select(2, pages).to(dtype)
+
+
 def _weigh(scores: Tensor, hidden: Tensor, cap: float, sinks: Tensor | None) -> Tensor:
     """The softmax over the last axis. Heads are the axis before it."""
     if cap:
@@ -149,7 +164,7 @@ class _Chunk:
 
     def attend(self, attention: Attention) -> Tensor:
         _, kv_heads, _, page_size, size = self._shape
-        keys, values = attention.cache.tensor.view(2, *self._shape[1:]).index_select(2, self._pages)
+        keys, values = _gather(attention, self._shape, self._pages, self._queries.dtype)
         keys = keys.view(kv_heads, -1, size, page_size).mT.contiguous()
         keys, values = (x.view(1, kv_heads, -1, size)[:, :, : self._end] for x in (keys, values))
         if attention.cap or attention.sinks is not None:
@@ -186,7 +201,14 @@ class _Bundle:
         seen: tuple[Ints, Ints],
         shape: _Geometry,
         pool: Pool,
+        widens: bool,
     ) -> None:
+        """If it `widens`, it reads a copy of its pages, in the activations' dtype."""
+        self._source = None
+        if widens:
+            self._source = shape, on_device(tables.ravel(), pool), pool.dtype
+            shape = shape._replace(num_pages=tables.size)
+            tables = np.arange(tables.size, dtype=np.int32).reshape(tables.shape)
         num_heads, kv_heads, num_pages, page_size, size = shape
         self._spans, width = tables.shape
         own_heads = np.arange(num_heads)
@@ -206,7 +228,7 @@ class _Bundle:
         self._values = _Bags(cells + (firsts + kv_heads * num_pages) * page_size, size, pool)
 
     def attend(self, attention: Attention) -> Tensor:
-        cache = attention.cache.tensor
+        cache = _gather(attention, *self._source) if self._source else attention.cache.tensor
         scores = self._keys.sum(cache, self._heads.index_select(0, self._queries))
         weights = _weigh(scores.view(self._shape), self._hidden, attention.cap, attention.sinks)
         return self._values.sum(cache, weights).view(self._spans, -1)
