@@ -5,7 +5,11 @@ import hashlib
 import json
 import logging
 import os
+import signal
 import socket
+import threading
+import time
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -132,6 +136,21 @@ def form_team(settings: Settings, seat: Seat, store: Store) -> Team:
     for group in world, team.replica, team.across:
         group.gather(group.broadcast(group.sum(torch.zeros(1, device=device))))
     return team
+
+
+def end_with_others(world: Group, seconds: float) -> None:
+    """For a rank whose loop is blocked by a GPU that waits for a dead one. All must call this."""
+    group = distributed.new_group(timeout=_NEVER, backend="gloo")
+
+    def watch(peer: int) -> None:
+        with suppress(RuntimeError):
+            distributed.recv(torch.empty(1), peer, group)  # Nothing is ever sent.
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(1)  # A container's first process cannot kill itself.
+
+    for peer in [0] if world.rank else range(1, world.size):
+        threading.Thread(target=watch, args=[peer], daemon=True).start()
 
 
 def _choose_interface(settings: Settings) -> None:

@@ -60,6 +60,7 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
             answer = await stack.enter_async_context(meeting.attend(place, greeting))
             store = store or await do(partial(joining.open_store, settings, answer.store_port))
             team = await do(partial(joining.form_team, settings, seat, store))
+            await do(partial(joining.end_with_others, team.world, settings.freeze_timeout))
         engine = await do(partial(load, settings, team))
         if path := settings.debug_tensor_dump_input_file:
             return await do(partial(_dump, engine, team.world, path))
