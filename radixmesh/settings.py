@@ -285,6 +285,24 @@ class Settings:
         0, "seed of dummy weights and of the random policy", "worker", "scheduler", rule=SEED
     )
 
+    enable_lora: bool = _flag(False, "make room for LoRA adapters", "worker")
+    max_lora_rank: int = _flag(
+        64,
+        "highest rank of an adapter's modules",
+        "worker",
+        rule=Rule("a whole number from 1 to 1024", lambda rank: 0 < rank <= 1024),
+    )
+    max_device_loras: int = _flag(
+        8,
+        "adapters on the device at once, and so in a step",
+        "worker",
+        aliases=("--max-loras-per-batch",),
+        rule=_RANKS,
+    )
+    max_loaded_loras: int | None = _flag(
+        None, "adapters in a worker's host memory (default: twice the device's)", "worker"
+    )
+
     schedule_policy: Literal["fcfs", "lpm", "dfs-weight", "lof", "random"] = _flag(
         "fcfs", "order in which waiting requests start", "scheduler"
     )

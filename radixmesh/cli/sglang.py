@@ -35,7 +35,7 @@ FOREIGN = [
         "leave it out: it changes only the speed",
     ),
     Foreign(
-        "--enable-lora --lora-paths --max-lora-rank --max-device-loras --max-loras-per-batch",
+        "--lora-paths",
         "merge the adapter into the checkpoint, and serve that",
     ),
     Foreign("--grammar-backend", "llguidance runs every kind of constraint", "llguidance"),

@@ -86,7 +86,9 @@ class DumpingBackend:
         values = recorder.values
         values |= {f"model.forward_batch_info.{name}": torch.tensor(rows[name]) for name in rows}
         if self._generates:
-            values["lm_head"] = self.logits(states.hidden[states.rows.tolist()]).cpu()
+            values["lm_head"] = self.logits(
+                states.hidden[states.rows.tolist()], step.adapters
+            ).cpu()
         torch.save(values, self._folder / f"Pass{next(self._passes):05d}.pt")
         return states
 
@@ -100,8 +102,8 @@ class DumpingBackend:
     def mask(self, scores: Tensor, masks: Masks) -> None:
         self._backend.mask(scores, masks)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._backend.logits(hidden)
+    def logits(self, hidden: Tensor, adapters: Ints | None = None) -> Tensor:
+        return self._backend.logits(hidden, adapters)
 
 
 class _Recorder:

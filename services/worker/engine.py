@@ -10,6 +10,7 @@ import torch
 
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Result
+from radixmesh.services.worker.adapters.library import Adapters
 from radixmesh.services.worker.backends import Trunk
 from radixmesh.services.worker.caches import StatePool
 from radixmesh.services.worker.generation import Generator
@@ -72,7 +73,9 @@ class Engine:
         capacity: Capacity,
         guides: Guides | None = None,
         states: StatePool | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
+        self.adapters = adapters
         self._states = states
         self.guides = guides
         self.relay: Callable[[Plan, Jumps], None] | None = None
@@ -105,6 +108,8 @@ class Engine:
         self.unfinished = None
         if self.guides:
             self.guides.reset()
+        if self.adapters:
+            self.adapters.reset()
 
     @torch.inference_mode()
     def launch(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> None:
@@ -116,6 +121,8 @@ class Engine:
         began = _Mark(self._stream)
         for admission in step.admissions:
             self._runner.admit(admission)
+        if self.adapters:
+            self.adapters.load(plan.adapter_loads)
         if step.state_copies and self._states:
             self._states.copy(step.state_copies)
         if guides and (turn := guides.turn(step, jumps)):

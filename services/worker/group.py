@@ -97,6 +97,8 @@ class Team:
     """This rank, and those in its place in the other replicas."""
     votes: Group = ALONE
     """The same again, for another thread."""
+    readers: Group = ALONE
+    """The replica again, for the thread that reads adapters."""
     expert_groups: int = 1
     """So many runs of the world's ranks each hold different experts."""
     on_node: int = 1

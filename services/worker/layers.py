@@ -16,6 +16,7 @@ from radixmesh.services.worker.group import Group
 if TYPE_CHECKING:
     from radixmesh.services.worker.parts.experts import Experts, Router
     from radixmesh.services.worker.parts.latent import Latent
+    from radixmesh.services.worker.parts.origins import Origin
     from radixmesh.services.worker.parts.recurrence import Gating, Recurrence
 
 Layer = TypeVar("Layer")
@@ -39,6 +40,7 @@ class Embedding:
     first: int = 0
     summed: Group | None = None
     """The ranks that each hold some of the tokens, if there are several. Ours begin at `first`."""
+    origin: "Origin | None" = None
 
 
 @dataclass
@@ -57,6 +59,8 @@ class Linear:
     """With one, outputs come in pairs, and each pair becomes gate(first) * second."""
     summed: Group | None = None
     """The ranks that each hold some of the inputs, if there are several."""
+    origin: "Origin | None" = field(default=None, kw_only=True)
+    """By which adapters find it. Whatever replaces this layer keeps that."""
 
     @property
     def outputs(self) -> int:

@@ -6,7 +6,7 @@ import gc
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
@@ -23,7 +23,6 @@ from radixmesh.ranks import RankLostError
 from radixmesh.services.worker import layers
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.faults import fault_of
-from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.profiler import Profiler
 from radixmesh.services.worker.traces import Traces
 from radixmesh.services.worker.watch import StuckError, watch_device, watch_thread
@@ -123,11 +122,10 @@ class Worker(WorkerServicer):
                     outbox.put(Results(pings=frame.pings))
                 for plan in frame.plans:
                     plans.put_nowait(plan)
-                if engine.guides and (frame.preparations or frame.forgotten):
-                    for guide_id in frame.forgotten:
-                        engine.guides.forget(guide_id)
-                    for preparation in frame.preparations:
-                        _prepare(engine.guides, preparation, outbox)
+                if frame.forgotten:
+                    _forget(engine, frame.forgotten)
+                for preparation in frame.preparations:
+                    _prepare(engine, preparation, outbox)
                 for command in frame.commands:
                     await self._profiler.obey(command, outbox)
 
@@ -209,11 +207,21 @@ class Worker(WorkerServicer):
         return (self._step, layers.layers_begun) if self._step and not self._step.done() else None
 
 
-def _prepare(guides: Guides, preparation: Preparation, outbox: Outbox[Results]) -> None:
+def _forget(engine: Engine, ids: Sequence[int]) -> None:
+    if engine.adapters:
+        engine.adapters.forget(ids)
+    if engine.guides:
+        for guide_id in ids:
+            engine.guides.forget(guide_id)
+
+
+def _prepare(engine: Engine, preparation: Preparation, outbox: Outbox[Results]) -> None:
     def answer(prepared: Prepared) -> None:
         outbox.put(Results(prepared=[prepared]))
 
-    if isinstance(outcome := guides.prepare(preparation), Prepared):
+    if not (preparer := engine.adapters if preparation.HasField("adapter") else engine.guides):
+        answer(Prepared(id=preparation.id, error="the worker was not started for that"))
+    elif isinstance(outcome := preparer.prepare(preparation), Prepared):
         answer(outcome)
     else:
         asyncio.wrap_future(outcome).add_done_callback(lambda done: answer(done.result()))

@@ -11,6 +11,7 @@ from torch.nn import functional
 from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import TASK_GENERATE, ModelInfo
+from radixmesh.services.worker.adapters.library import make_room
 from radixmesh.services.worker.backends import Backend, Pool
 from radixmesh.services.worker.backends.encoder import EncoderBackend
 from radixmesh.services.worker.backends.plain import PlainBackend
@@ -47,7 +48,10 @@ def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     family, purpose = family_of(config, settings.model_impl)
     causal, pooling = family in DECODERS, None
     if family == FALLBACK or not causal:
-        refuse_quantization(settings, config, "transformers' modules" if causal else "an encoder")
+        kind = "transformers' modules" if causal else "an encoder"
+        refuse_quantization(settings, config, kind)
+        if settings.enable_lora:
+            raise StartupError(f"--enable-lora: adapters need one of our decoders, not {kind}")
     if causal:
         config = DECODERS[family].adapt(config)
     if purpose == "classify":
@@ -81,10 +85,14 @@ def _load_decoder(
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
     if settings.kv_cache_dtype != "auto":
         keep_in_fp8(scope.caches, device.type == "cuda" and uses_kernels)
+    adapters = make_room(settings, model, team, device, kv_dtype) if settings.enable_lora else None
     capacity = decoder_capacity(settings, scope, kv_dtype)
+    if adapters:
+        capacity.num_adapter_slots, capacity.num_host_adapters = adapters.sites.slots, adapters.most
     states = allocate(scope.caches, capacity, device, kv_dtype, uses_kernels)
     vocabulary = Vocabulary(team.replica, config.vocab_size) if team.replica.handle else None
     pool = Pool(scope.caches, capacity, context, device, kv_dtype, team, vocabulary)
+    pool.adapters = adapters.sites if adapters else None
     info = _describe(settings, config, pooling, weights, context)
     held = sum(cache.tensor.nbytes for cache in scope.caches)
     log.info(
@@ -96,13 +104,15 @@ def _load_decoder(
     if settings.debug_tensor_dump_output_folder:
         backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
     if head:
-        return Engine(Pooler(backend, head, capacity.num_slots), info, capacity, states=states)
+        return Engine(
+            Pooler(backend, head, capacity.num_slots), info, capacity, None, states, adapters
+        )
     generator = Generator(backend, capacity.num_slots, config.vocab_size, device)
     if team.replica.rank:
-        return Engine(generator, info, capacity, states=states)
+        return Engine(generator, info, capacity, None, states, adapters)
     with phase("load vocabulary"):
         guides = Guides(Library(settings, info), info, capacity)
-    return Engine(generator, info, capacity, guides, states)
+    return Engine(generator, info, capacity, guides, states, adapters)
 
 
 def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:

@@ -80,18 +80,21 @@ class Reader:
     def read(self, step: Step, reads: Reads, states: States) -> list[Delivery]:
         kinds = (reads.scored, self._score), (reads.shown, self._show)
         return [
-            read(some, some.rows(step, states), states) for some, read in kinds if len(some.spans)
+            read(step, some, some.rows(step, states), states)
+            for some, read in kinds
+            if len(some.spans)
         ]
 
-    def _score(self, ranges: _Ranges, rows: Ints, states: States) -> Delivery:
+    def _score(self, step: Step, ranges: _Ranges, rows: Ints, states: States) -> Delivery:
         parts = np.array([ranges.slots, ranges.firsts + 1, ranges.counts]).T.tolist()
         tokens = np.concatenate([self._tokens[slot][at:][:count] for slot, at, count in parts])
         indices, targets = upload(np.array([rows, tokens]), states.hidden.device)
-        slots = ranges.slots.repeat(ranges.counts)
+        slots, spans = ranges.slots.repeat(ranges.counts), ranges.spans.repeat(ranges.counts)
         slices = []
         for begin in range(0, len(rows), self._slice_rows):
             cut = slice(begin, begin + self._slice_rows)
-            logits = self._backend.logits(states.hidden[indices[cut]])
+            adapters = None if step.adapters is None else step.adapters[spans[cut]]
+            logits = self._backend.logits(states.hidden[indices[cut]], adapters)
             slices.append(self._scorer.score(logits, targets[cut], slots[cut]))
             del logits
 
@@ -104,7 +107,7 @@ class Reader:
 
         return deliver
 
-    def _show(self, ranges: _Ranges, rows: Ints, states: States) -> Delivery:
+    def _show(self, step: Step, ranges: _Ranges, rows: Ints, states: States) -> Delivery:
         hidden = download(states.hidden[upload(rows, states.hidden.device)].float())
 
         def deliver(result: Result) -> None:

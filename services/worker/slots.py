@@ -44,6 +44,8 @@ class Step:
     window_writes: Ints = field(default_factory=lambda: _NOTHING)
     state_copies: Sequence[Sequence[int]] = ()
     """Rows of the states, as (from, to), to be copied in this order before the spans run."""
+    adapters: Ints | None = None
+    """The slot of each span's adapter, or 0. None if no span has one."""
 
     def pages(self, window: int) -> tuple[Ints, Ints]:
         """The page table of layers with that window, and this step's writes to it."""
@@ -61,6 +63,7 @@ class Slots:
         self._lengths = np.zeros(capacity.num_slots, np.int32)
         self._seeds = np.zeros(capacity.num_slots, np.uint64)
         self._draws = np.zeros(capacity.num_slots, DRAW)
+        self._adapters = np.zeros(capacity.num_slots, np.int32)
         self._advanced: tuple[bytes, Step] | None = None
 
     def apply(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> Step:
@@ -69,12 +72,18 @@ class Slots:
             top_k = min(sampling.top_k or 2**31 - 1, 2**31 - 1)
             self._draws[slot] = (0, sampling.temperature, sampling.top_p, top_k, slot)
             self._seeds[slot] = sampling.seed
+            if admission.adapter_slot > self._capacity.num_adapter_slots:
+                raise LinkError("a plan names an adapter outside the pool")
+            self._adapters[slot] = admission.adapter_slot
         writes = _write(self.page_table, plan.page_writes, self._capacity.num_pages)
         if self._advanced and self._advanced[0] == plan.spans and not (plan.admissions or jumps):
             step = self._repeat(self._advanced[1], writes)
         else:
             step = self._resolve(plan, writes, jumps)
         step.window_table = self.window_table
+        if self._capacity.num_adapter_slots:
+            adapters = self._adapters.take(step.slots)
+            step.adapters = adapters if np.count_nonzero(adapters) else None
         if plan.window_writes:
             pages = self._capacity.num_window_pages
             step.window_writes = _write(self.window_table, plan.window_writes, pages)

@@ -64,8 +64,12 @@ def make_plans(capacity, jobs, seed=0):
 
 
 def run_jobs(engine, jobs):
+    run_plans(engine, list(make_plans(engine.capacity, jobs)))
+    return jobs
+
+
+def run_plans(engine, plans):
     """Launch every step before reading any result, as far ahead as a scheduler could run."""
-    plans = list(make_plans(engine.capacity, jobs))
     for plan, _ in plans:
         engine.launch(plan)
     results = []
@@ -77,7 +81,6 @@ def run_jobs(engine, jobs):
             job.tokens.append(token)
             if job.sampling.HasField("top_logprobs"):
                 job.logprobs.append(next(logprobs))
-    return jobs
 
 
 def shared_prefix_jobs(vocabulary, lengths, steps, seed=0):

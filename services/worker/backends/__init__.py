@@ -9,6 +9,7 @@ from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.services.worker.adapters.sites import Sites
 from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.layers import Cache, Ops
 from radixmesh.services.worker.slots import Step
@@ -27,6 +28,7 @@ class Pool:
     team: Team = field(default_factory=Team)
     vocabulary: Vocabulary | None = None
     """If ranks divide the head. The first one's draws then count for all."""
+    adapters: Sites | None = None
 
 
 @dataclass
@@ -92,4 +94,5 @@ class Backend(Trunk, Protocol):
     def mask(self, scores: Tensor, masks: Masks) -> None:
         """In place, for an `Edit`."""
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor, adapters: Ints | None = None) -> Tensor:
+        """`adapters`: a slot for each row."""

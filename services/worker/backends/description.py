@@ -19,6 +19,7 @@ class Size(NamedTuple):
     spans: int
     wide: bool
     short: bool = False
+    adapted: bool = False
 
 
 class Layout(NamedTuple):

@@ -22,10 +22,12 @@ from radixmesh.kernels.draws import DRAW, DRAW_WORDS, UNMASKED
 from radixmesh.kernels.masks import mask
 from radixmesh.services.worker.backends import Edit, Masks, Pool, Sampled, Scores, States, Wrap
 from radixmesh.services.worker.backends.description import Size
+from radixmesh.services.worker.backends.fused_adapters import AdapterLane
 from radixmesh.services.worker.backends.fused_latent import LatentLane
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.items import Items
 from radixmesh.services.worker.backends.lanes import Lane
+from radixmesh.services.worker.backends.plain_adapters import add_to_logits
 from radixmesh.services.worker.layers import Model, Ops, Sight
 from radixmesh.services.worker.slots import Step
 from radixmesh.services.worker.transfers import copy_into
@@ -64,6 +66,7 @@ class FusedBackend:
         }
         # One without a window, if there is one: it orders the rows by their shared prefixes.
         self._lead, *self._others = self._lanes.values()
+        self._adapters = pool.adapters and AdapterLane(pool.adapters, self._row_buckets)
 
         ints, spans = partial(torch.zeros, dtype=torch.int32, device=pool.device), largest.spans
         self._last_tokens = ints(slots + 1)  # Padding samples into the last one.
@@ -92,11 +95,14 @@ class FusedBackend:
         else:
             items = self._lead.divider.divide(step)
             padded = self._size(len(step.tokens), len(items.wide) > 0, items.short)
+            padded = padded._replace(adapted=True) if step.adapters is not None else padded
             if self._in_lockstep:
                 items, padded, wrap = self._agree(step, items, padded, wrap)
             self._lead.describe(step, items, padded)
             for lane in self._others:
                 lane.describe(step, lane.divider.divide(step, items), padded)
+            if self._adapters:
+                self._adapters.describe(step, items.order, padded)
             self._last = padded, items.order.argsort().astype(np.int32)
         size, rows = self._last
         if wrap:
@@ -113,13 +119,15 @@ class FusedBackend:
         spans = _round_up(len(step.slots), self._span_buckets)
         if masked := masks is not None:
             self._upload_masks(masks, spans)
+        # Few adapters change the head, so that has no graphs.
+        adapters = self._adapters and self._adapters.of_head
         if self._vocabulary:
             # Outside the graph: only the first rank has masks, and NCCL needs all to launch alike.
-            self._logits[:spans] = self._vocabulary.join(self._own_logits(spans))
-        if not edit and (graph := self._graphs.get((spans, masked))):
+            self._logits[:spans] = self._vocabulary.join(self._own_logits(spans, adapters))
+        if not edit and adapters is None and (graph := self._graphs.get((spans, masked))):
             graph.replay()
         else:
-            self._head(spans, masked, edit)
+            self._head(spans, masked, edit, adapters)
         if self._vocabulary:
             self._vocabulary.group.broadcast(self._last_tokens)
         return Sampled(self._logits, self._tokens)
@@ -128,25 +136,31 @@ class FusedBackend:
         self._upload_masks(masks, len(scores))
         mask(scores, self._mask_codes, self._mask_bits)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: torch.Tensor, adapters: Ints | None = None) -> torch.Tensor:
         logits = torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
-        self._cap(logits)
+        self._adjust(logits, hidden, adapters)
         return self._vocabulary.join(logits) if self._vocabulary else logits
 
-    def _cap(self, logits: torch.Tensor) -> torch.Tensor:
+    def _adjust(
+        self, logits: torch.Tensor, hidden: torch.Tensor, adapters: Ints | None
+    ) -> torch.Tensor:
+        if self._adapters and adapters is not None:
+            add_to_logits(logits, hidden, self._adapters.sites, adapters)
         return rowwise.cap(logits, cap) if (cap := self._model.logit_cap) else logits
 
-    def _own_logits(self, spans: int) -> torch.Tensor:
+    def _own_logits(self, spans: int, adapters: Ints | None = None) -> torch.Tensor:
         head = self._model.head
         logits = self._hidden.new_empty(spans, head.outputs)
-        return self._cap(apply(logits, self._hidden[:spans], head))
+        return self._adjust(apply(logits, self._hidden[:spans], head), self._hidden, adapters)
 
     def _agree(
         self, step: Step, items: Items, size: Size, wrap: Wrap | None
     ) -> tuple[Items, Size, Wrap | None]:
         """Replicas that share experts must all replay the same graph, or none."""
-        rows, wide, short, eager = self._team.across.most(size.rows, *size[2:], bool(wrap))
-        size = self._size(rows, bool(wide), bool(short and not wide))
+        rows, wide, short, adapted, eager = self._team.across.most(size.rows, *size[2:], bool(wrap))
+        size = self._size(rows, bool(wide), bool(short and not wide))._replace(
+            adapted=bool(adapted)
+        )
         if items.short != size.short:
             items = self._lead.divider.divide(step, replace(items, short=size.short))
         return items, size, wrap or (_unwrapped if eager else None)
@@ -173,12 +187,16 @@ class FusedBackend:
             work={sight: lane.work(size) for sight, lane in self._lanes.items()},
             hidden=self._hidden,
         )
-        self._model.forward(wrap(ops))
+        self._model.forward(wrap(self._adapters.wrap(ops, size) if self._adapters else ops))
 
-    def _head(self, spans: int, masked: bool, edit: Edit | None = None) -> None:
+    def _head(
+        self, spans: int, masked: bool, edit: Edit | None = None, adapters: Ints | None = None
+    ) -> None:
         logits = self._logits[:spans]
         if not self._vocabulary:
-            self._cap(apply(logits, self._hidden[:spans], self._model.head))
+            self._adjust(
+                apply(logits, self._hidden[:spans], self._model.head), self._hidden, adapters
+            )
         if masked:
             mask(logits, self._mask_codes, self._mask_bits)
         draws = self._lead.words[self._lead.layout(Size(1, 1, False)).draws :]
@@ -192,6 +210,7 @@ class FusedBackend:
         sizes = [self._size(rows, True) for rows in self._row_buckets]
         sizes += [self._size(rows, False) for rows in self._span_buckets]
         sizes += [self._size(rows, False, True) for rows in self._span_buckets[1:]]
+        sizes += [size._replace(adapted=True) for size in sizes if self._adapters]
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def prepare(key: Size | _Head, rows: int, launch: Callable[[], None]) -> None:
@@ -215,7 +234,7 @@ class FusedBackend:
                 for lane in self._lanes.values():
                     lane.clear(size)
                 prepare(size, size.rows, partial(self._trunk, size))
-                for masked in () if size.wide or size.short else (False, True):
+                for masked in () if size.wide or size.short or size.adapted else (False, True):
                     prepare(
                         (size.spans, masked), size.rows, partial(self._head, size.spans, masked)
                     )

@@ -18,6 +18,7 @@ from radixmesh.services.worker.backends import (
     Scores,
     States,
     Wrap,
+    plain_adapters,
     plain_experts,
     plain_recurrence,
 )
@@ -63,12 +64,14 @@ class PlainBackend:
         # Else torch searches each packed weight for overrides, which takes as long as a product.
         with torch._C.DisableTorchFunction():
             ops: Ops = PlainOps(step, tokens, self._pool)
+            if (sites := self._pool.adapters) and step.adapters is not None:
+                ops = plain_adapters.wrap(ops, sites, step.adapters, step.counts)
             return States(self._model.forward(wrap(ops, rows) if wrap else ops), rows)
 
     def sample(
         self, step: Step, states: States, edit: Edit | None = None, masks: Masks | None = None
     ) -> Sampled:
-        logits = self.logits(states.hidden)
+        logits = self.logits(states.hidden, step.adapters)
         if masks:
             self.mask(logits, masks)
         scores, draws = edit(logits) if edit else Scores(logits), step.draws
@@ -84,8 +87,10 @@ class PlainBackend:
     def mask(self, scores: Tensor, masks: Masks) -> None:
         reference.mask(scores, masks.codes, masks.bits.numpy())
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Ints | None = None) -> Tensor:
         logits, vocabulary = apply(hidden, self._model.head), self._pool.vocabulary
+        if (sites := self._pool.adapters) and adapters is not None:
+            plain_adapters.add_to_logits(logits, hidden, sites, adapters)
         if cap := self._model.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return vocabulary.join(logits).contiguous() if vocabulary else logits

@@ -90,6 +90,7 @@ def _pack(linear: Linear) -> _Packed:
         None,
         linear.gate,
         linear.summed,
+        origin=linear.origin,
         product=_packer(weight.dtype)(weight, bias),
     )
 

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from radixmesh.services.worker.group import Vocabulary
 from radixmesh.services.worker.layers import Embedding, Linear, Norm, Ops, Residual, each
+from radixmesh.services.worker.parts.matrix import Matrix
+from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.parts.scope import Scope
 
 
@@ -54,14 +57,17 @@ class Decoder:
         shape = config.vocab_size, config.hidden_size
         group, own = scope.group, Vocabulary(scope.group, config.vocab_size).own
         table = scope.load(scope.view(f"{embedding}.weight", *shape)[own])
+        unread = torch.empty(shape, device="meta")
+        origin = Origin.of([Matrix.of(embedding, unread.T) * embedding_scale])
         self.embedding = Embedding(
-            table, embedding_scale, own.start, group if group.handle else None
+            table, embedding_scale, own.start, group if group.handle else None, origin
         )
         self.norm = norm
         self.logit_cap = logit_cap
         self.layers = [layer(scope / layers / index, index) for index in range(config.num_layers)]
         if config.tied:
-            self.head = Linear(table if logit_scale == 1 else table * logit_scale)
+            origin = Origin.of([Matrix.of(head, unread)[own] * logit_scale])
+            self.head = Linear(table if logit_scale == 1 else table * logit_scale, origin=origin)
         else:
             self.head = scope.dense(scope.matrix(head, *shape)[own] * logit_scale)
         scope.weights.finish(

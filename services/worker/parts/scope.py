@@ -12,6 +12,7 @@ from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.group import ALONE, Group, Team
 from radixmesh.services.worker.layers import Cache, Linear, Norm, Stack
 from radixmesh.services.worker.parts.matrix import Matrix, places
+from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.quantization.packing import pack
 from radixmesh.services.worker.quantization.plan import Quantization
 from radixmesh.services.worker.quantization.readers import Module
@@ -75,11 +76,13 @@ class Scope:
 
     def linear(self, *parts: Matrix, gate: Gate = Gate.NONE) -> Linear:
         """One product that gives the outputs of all parts, or with a gate, gate(first) * second."""
-        return replace(self.stack([parts], paired=bool(gate)).linear(0), gate=gate)
+        linear = self.stack([parts], paired=bool(gate)).linear(0)
+        return replace(linear, gate=gate, origin=Origin.of(parts, paired=bool(gate)))
 
     def dense(self, matrix: Matrix) -> Linear:
         """A product that is never packed: a router's, or the head's."""
-        return self.stack([[matrix]], paired=False, packs=False).linear(0)
+        linear = self.stack([[matrix]], paired=False, packs=False).linear(0)
+        return replace(linear, origin=Origin.of([matrix]))
 
     def stack(self, experts: Sequence[Sequence[Matrix]], paired: bool, packs: bool = True) -> Stack:
         """A product for each expert, of its parts. Every matrix that runs is read here."""

@@ -132,6 +132,8 @@ def form_team(settings: Settings, seat: Seat, store: Store) -> Team:
         team.replica = own_group([range(first, first + width) for first in range(0, size, width)])
         team.across = own_group([range(first, size, width) for first in range(width)])
         team.votes = own_group([range(first, size, width) for first in range(width)])
+    if settings.enable_lora:
+        team.readers = own_group([range(first, first + width) for first in range(0, size, width)])
     # NCCL connects in a group's first collective, which takes memory and cannot be captured.
     for group in world, team.replica, team.across:
         group.gather(group.broadcast(group.sum(torch.zeros(1, device=device))))

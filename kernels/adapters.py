@@ -1,0 +1,217 @@
+"""The products of LoRA adapters, y += B A x, for rows that each have their own.
+
+The host gathers the rows of each adapter into tiles, so that a program reads its weights once.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixmesh.kernels.factors import BLOCK_RANK, Factors, finite_limit
+from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.launch import OVERLAP, await_inputs, prefetch
+from radixmesh.kernels.rowwise import gate_pairs
+
+_RANK = tl.constexpr(BLOCK_RANK)
+_MOST_SPLITS = 16
+
+
+class Tiling(NamedTuple):
+    height: int
+    """Rows of a tile."""
+    chunk: int
+    """Inputs for each program of `shrink`, which takes them in `groups` runs of `k` at a time."""
+    groups: int
+    k: int
+    stages: int
+    n: int
+    """Outputs for each program of `expand`."""
+    warps: int
+
+
+LOW = Tiling(16, 1024, 4, 128, 3, 256, 4)
+HIGH = Tiling(64, 2048, 1, 128, 4, 128, 4)
+
+
+def choose_tiling(rows: int) -> Tiling:
+    return LOW if rows <= 1024 else HIGH
+
+
+@triton.jit
+def _read_tile(tiles, HEIGHT: tl.constexpr):
+    tile = tiles + tl.program_id(1) * (1 + HEIGHT)
+    return tl.load(tile).to(tl.int64), tl.load(tile + 1 + tl.arange(0, HEIGHT)).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["used"])
+def _shrink(
+    out,
+    x,
+    a,
+    used,
+    tiles,
+    USED: tl.constexpr,
+    IMAGE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MODULES: tl.constexpr,
+    K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """A tile's product is too small for several warps, so each group of inputs is one's."""
+    module, first = tl.program_id(0) % MODULES, tl.program_id(0) // MODULES * CHUNK
+    slot, row = _read_tile(tiles, HEIGHT)
+    blocks = tl.load(used + slot * USED + module)
+    rank = tl.arange(0, _RANK)
+    a += (slot - 1) * BLOCKS * IMAGE + module * _RANK * K
+    if tl.program_id(2) < blocks:
+        line = tl.minimum(first + tl.arange(0, 16)[None, :] * 64, K - 1)
+        prefetch(a + tl.program_id(2).to(tl.int64) * IMAGE + rank[:, None] * K + line)
+    await_inputs()
+    k = tl.arange(0, GROUPS)[:, None, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
+    k += first
+    real = row[:, None] >= 0
+    cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
+    for block in range(tl.program_id(2), blocks, tl.num_programs(2)):
+        weights = a + tl.cast(block, tl.int64) * IMAGE + rank[None, :, None] * K + k
+        inputs = x + row[None, :, None] * K + k
+        y = tl.zeros((GROUPS, HEIGHT, _RANK), tl.float32)
+        for start in range(0, CHUNK, GROUPS * BLOCK_K):
+            inside = k + start < K
+            v = tl.load(inputs + start, real[None] & inside, other=0)
+            w = tl.load(weights + start, inside, other=0)
+            if GROUPS == 1:  # Only a product in two dimensions gets Hopper's instructions.
+                v2, w2 = v.reshape(HEIGHT, BLOCK_K), w.reshape(_RANK, BLOCK_K)
+                y = tl.dot(v2, w2.T, y.reshape(HEIGHT, _RANK), "ieee").reshape(1, HEIGHT, _RANK)
+            else:
+                y = tl.dot(v, w.permute(0, 2, 1), y, "ieee")
+        at = (cell * BLOCKS + block) * tl.num_programs(0) + tl.program_id(0)
+        tl.store(out + at * _RANK + rank[None, :], tl.sum(y, 0), real)
+
+
+def shrink(x: Tensor, factors: Factors, tiles: Tensor, tiling: Tiling) -> Tensor:
+    """A x, as [tiles, height, blocks, splits, modules, ranks]. The splits are still to be added.
+
+    Each of `tiles` is a slot and then its rows, with -1 for none. Slot 0 is the base model.
+    """
+    _, blocks, modules, _, k = factors.a.shape
+    block_k = tiling.k * 2 // x.itemsize
+    step = tiling.groups * block_k
+    chunk = triton.cdiv(max(min(tiling.chunk, k), triton.cdiv(k, _MOST_SPLITS)), step) * step
+    shape = len(tiles), tiling.height, blocks, triton.cdiv(k, chunk), modules, BLOCK_RANK
+    out = x.new_empty(shape, dtype=torch.float32)
+    # Programs for blocks that an adapter lacks cost time, unless there are few programs anyway.
+    _shrink[shape[3] * modules, len(tiles), blocks if len(tiles) <= 16 else 1](
+        *(out, x, factors.a, factors.used, tiles, factors.used.stride(0), factors.a.stride(1)),
+        *(blocks, modules, k, tiling.height, chunk, tiling.groups, block_k),
+        num_stages=tiling.stages,
+        **OVERLAP,
+    )
+    return out
+
+
+@triton.jit
+def _add_block(y, w, shrunk, real, lacking, owner, SPLITS: tl.constexpr, MODULES: tl.constexpr):
+    """`lacking` has a bit for each module that does not have this block."""
+    change = tl.zeros(y.shape, tl.float32)
+    for module in tl.static_range(MODULES):
+        has = real & (lacking >> module & 1 == 0)
+        t = tl.zeros((y.shape[0], _RANK), tl.float32)
+        for split in tl.static_range(SPLITS):
+            t += tl.load(shrunk + (split * MODULES + module) * _RANK, has, other=0)
+        product = tl.dot(t.to(w.dtype), w.T, input_precision="ieee")
+        change = tl.where(owner == module, product, change) if module else product
+    return y + change
+
+
+@triton.jit
+def _lacking(used, block, MODULES: tl.constexpr):
+    bits = 0
+    for module in tl.static_range(MODULES):
+        bits |= (tl.load(used + module) <= block).to(tl.int32) << module
+    return bits
+
+
+@triton.jit(do_not_specialize=["used"])
+def _expand(
+    out,
+    base,
+    shrunk,
+    b,
+    owners,
+    used,
+    tiles,
+    USED: tl.constexpr,
+    IMAGE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MODULES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    N: tl.constexpr,
+    GATE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    slot, row = _read_tile(tiles, HEIGHT)
+    filled = tl.load(tiles + tl.program_id(1) * (1 + HEIGHT) + 1) >= 0
+    n, rank = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, _RANK)[None, :]
+    owner = tl.load(owners + n, n < N)[None, :]
+    used += slot * USED
+    blocks = 0
+    for module in tl.static_range(MODULES):
+        blocks = tl.maximum(blocks, tl.load(used + module))
+    lacking = _lacking(used, 0, MODULES)
+    b += (slot - 1) * BLOCKS * IMAGE + n[:, None] * _RANK + rank
+    w = tl.load(b, (n[:, None] < N) & (blocks > 0), other=0)
+    await_inputs()
+    if not (filled if GATE else slot > 0 if LIMIT else blocks > 0):
+        return
+    real = row[:, None] >= 0
+    at, inside = row[:, None] * N + n[None, :], real & (n[None, :] < N)
+    y = tl.load(base + at, inside, other=0).to(tl.float32)
+    cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
+    shrunk += cell * (BLOCKS * SPLITS * MODULES * _RANK) + rank
+    y = _add_block(y, w, shrunk, real, lacking, owner, SPLITS, MODULES)
+    if BLOCKS > 1:
+        for block in tl.range(1, blocks, num_stages=1):
+            w = tl.load(b + tl.cast(block, tl.int64) * IMAGE, n[:, None] < N, other=0)
+            more, lacking = (
+                shrunk + block * SPLITS * MODULES * _RANK,
+                _lacking(used, block, MODULES),
+            )
+            y = _add_block(y, w, more, real, lacking, owner, SPLITS, MODULES)
+    if GATE:
+        half = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        gated = gate_pairs(y.reshape(HEIGHT, BLOCK_N // 2, 2), GATE)
+        tl.store(out + row[:, None] * (N // 2) + half, gated, real & (half < N // 2))
+    else:
+        if LIMIT:
+            y = tl.where(tl.abs(y) <= LIMIT, y, 0)
+        tl.store(out + at, y, inside)
+
+
+def expand(
+    y: Tensor,
+    shrunk: Tensor,
+    factors: Factors,
+    tiles: Tensor,
+    tiling: Tiling,
+    gate: Gate = Gate.NONE,
+    finite: bool = False,
+) -> Tensor:
+    """y + B shrunk: in place, or with a gate, gated into new rows. See `finite_limit`."""
+    n, (blocks, splits, modules) = y.shape[1], shrunk.shape[2:5]
+    out = y.new_empty(len(y), n // 2) if gate else y
+    _expand[triton.cdiv(n, tiling.n), len(tiles)](
+        *(out, y, shrunk, factors.b, factors.owners, factors.used, tiles),
+        *(factors.used.stride(0), factors.b.stride(1), blocks, modules, splits, n, int(gate)),
+        *(finite_limit(y.dtype) if finite else 0, tiling.height, tiling.n),
+        num_warps=tiling.warps,
+        **OVERLAP,
+    )
+    return out

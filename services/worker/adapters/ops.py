@@ -1,0 +1,57 @@
+"""A step's operations with its adapters in them. Steps that have none never come here."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from radixmesh.services.worker.layers import Embedding, Linear, Norm, Ops, Residual
+from radixmesh.services.worker.parts.origins import Origin
+
+
+class Products(Protocol):
+    """A backend's, for rows of which it knows the adapters."""
+
+    def knows(self, origin: Origin | None) -> bool: ...
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """The layer and the adapters, gated if it has a gate, but not summed over ranks."""
+
+    def add(self, y: Tensor, x: Tensor, origin: Origin | None) -> None:
+        """y += B A x"""
+
+    def embed(self, y: Tensor, tokens: Tensor, origin: Origin | None) -> None:
+        """The same, where each row of x has a single 1."""
+
+
+class AdaptedOps:
+    def __init__(self, ops: Ops, rows: Products, last_rows: Products) -> None:
+        self._ops, self._products, self._last = ops, rows, last_rows
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def embed(self, embedding: Embedding) -> Residual:
+        stream = self._ops.embed(embedding)
+        self._products.embed(stream.value, self._ops.token_ids(), embedding.origin)
+        return stream
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if not self._products.knows(linear.origin):
+            return self._ops.linear(x, linear)
+        y = self._products.linear(x, linear)
+        return linear.summed.sum(y) if linear.summed else y
+
+    def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
+        return self.linear(self._ops.norm(stream, norm), linear)
+
+    def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
+        if linear.summed:
+            self._ops.add(stream, self.linear(x, linear))
+        else:
+            self._products.add(stream.value, x, linear.origin)
+            self._ops.accumulate(stream, x, linear)
+
+    def last_rows(self, x: Tensor) -> Tensor:
+        """Every product after this has only those."""
+        self._products = self._last
+        return self._ops.last_rows(x)

@@ -1,0 +1,51 @@
+"""A batch of several adapters and the base model."""
+
+import torch
+
+from tests.families.tiny import VOCABULARY
+from tests.support.driving import logprob_error, shared_prefix_jobs
+from tests.support.lora import prepare, run_adapted, write_adapter
+
+LORA = {"enable_lora": True, "max_lora_rank": 40, "max_device_loras": 4}
+SLOTS = [2, 0, 1, 3, 1, 4, 2]
+
+
+def linear_modules(model):
+    """All that adapters may change."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module) is torch.nn.Linear
+        and not name.endswith(("lm_head", "kv_b_proj", "router", ".gate", "latent_proj"))
+    ]
+
+
+def write_three(model, folder):
+    """By slot, PEFT's models. They differ in ranks, scales and modules, and slot 4 is 1 again."""
+    modules = linear_modules(model)
+    first, last = modules[0], modules[-1].rpartition(".")[2]
+    tables = ["lm_head", "embed_tokens", "embeddings"]
+    patterns = {"rank_pattern": {first: 37, f"^.*{last}": 3}, "alpha_pattern": {last: 11}}
+    configs = [
+        {"target_modules": modules},
+        {"target_modules": modules, "r": 17, "use_rslora": True, "lora_alpha": 5} | patterns,
+        {"target_modules": modules[1::3] + tables, "r": 20},
+    ]
+    adapted = [
+        write_adapter(model, folder / str(slot), slot, **config)
+        for slot, config in enumerate(configs, 1)
+    ]
+    return [model, *adapted, adapted[0]]
+
+
+def mixed_trial(folder, engine, lengths=(9, 5, 30, 3, 1, 2, 4), steps=3):
+    for id in 1, 2, 3:
+        assert not prepare(engine, id, folder / str(id)).error
+    jobs = shared_prefix_jobs(VOCABULARY, [(0, length) for length in lengths], steps)
+    return run_adapted(engine, jobs, SLOTS, [(1, 1), (2, 2), (3, 3), (4, 1)])
+
+
+def check(models, jobs):
+    for slot, job in zip(SLOTS, jobs, strict=False):
+        assert logprob_error(models[slot], [job]) < 5e-4
+        assert not slot or logprob_error(models[0], [job]) > 0.01
