@@ -35,11 +35,6 @@ def start(folder, **flags):
     return Replica(folder, **{"dtype": "float32", "chunked_prefill_size": 48} | sizes | flags)
 
 
-@pytest.fixture(autouse=True)
-def _tokens_taken_in_parallel_from_three_guides_on(monkeypatch):
-    monkeypatch.setattr(workbench, "_MANY", 3)
-
-
 @pytest.fixture(scope="module")
 def replica(folder):
     return start(folder)

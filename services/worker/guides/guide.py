@@ -116,15 +116,12 @@ class Guide:
             self._look_ahead()
         return token
 
-    def may_end_at(self, token: int) -> bool:
-        return token in self._ends
-
-    def accept(self, token: int, consumed: bool = False) -> None:
-        """Take a token that was drawn, and that the matcher may have `consumed` already."""
+    def accept(self, token: int) -> None:
+        """Take a token that was drawn."""
         if token in self._ends and self.matcher and self.matcher.is_accepting():
             self.over = True
         else:
-            self._advance([token], consumed)
+            self._advance([token])
             if self.matcher and not self._budget:
                 self.unsettled = True
             else:
@@ -163,15 +160,13 @@ class Guide:
         self.over = True
         self.forced.clear()
 
-    def _advance(self, tokens: list[int], consumed: bool = False) -> None:
+    def _advance(self, tokens: list[int]) -> None:
         self._output.fromlist(tokens)
         if self._budget:
             self._budget.see(tokens)
         if self._sets and not self._sets.see(tokens):
             self.fail("the constraint cannot be followed: an item came twice, despite uniqueItems")
-        if self.matcher and (
-            self.matcher.is_error() if consumed else not self.matcher.consume_tokens(tokens)
-        ):
+        if self.matcher and not self.matcher.consume_tokens(tokens):
             self.fail(f"the constraint cannot be followed: {complaint(self.matcher)}")
 
     def _look_ahead(self) -> None:

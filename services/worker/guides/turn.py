@@ -56,7 +56,6 @@ class Turn:
         counts, slots = step.samples.astype(np.int32), step.slots.tolist()
         tokens: list[int] = []
         forced: list[int] = []
-        free: list[tuple[Guide, int]] = []
         for span in np.flatnonzero(step.samples).tolist():
             token = next(drawn)
             if guide := self._guides.get(span):
@@ -69,12 +68,10 @@ class Turn:
                     if token != self._forced[span]:
                         guide.fail("min_tokens bans a token that is forced")
                 elif not guide.over:
-                    free.append((guide, token))
+                    guide.accept(token)
+                if guide.error:
+                    result.failures.add(slot=slots[span], message=guide.error)
             tokens.append(token)
-        self._bench.accept(free)
-        for span, guide in self._guides.items():
-            if guide.error:
-                result.failures.add(slot=slots[span], message=guide.error)
         result.tokens, result.counts = pack(tokens), counts.tobytes()
         result.forced.extend(forced)
         result.guide_seconds = self._seconds + time.perf_counter() - began

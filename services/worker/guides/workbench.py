@@ -14,9 +14,6 @@ MASK_SECONDS = 0.02
 OVERTIME_SECONDS = 0.1
 """By how much in all one sequence's masks may pass that."""
 
-_MANY = 16
-"""Fewer matchers take their tokens sooner than threads wake."""
-
 _USUAL_SECONDS = 0.00025
 _TIMED_SHARE = 0.02
 """The most of the time that goes to timing masks in vain."""
@@ -55,18 +52,6 @@ class Workbench:
                 if not guide.matcher:
                     rows[at] = self._everything
                 guide.amend(rows[at])
-
-    def accept(self, drawn: list[tuple[Guide, int]]) -> None:
-        """Give each guide its token."""
-        together = {
-            guide: (guide.matcher, token)
-            for guide, token in (drawn if len(drawn) >= _MANY else ())
-            if guide.matcher and not guide.may_end_at(token)
-        }
-        if together:
-            self._executor.consume_token_par([*together.values()])
-        for guide, token in drawn:
-            guide.accept(token, consumed=guide in together)
 
     def _time_each(self, guides: list[Guide]) -> bool:
         """In parallel, it does not show whose mask is slow. Returns whether any was."""
