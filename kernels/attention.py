@@ -16,6 +16,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -400,9 +401,9 @@ def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule)
     )
 
 
-def _narrow_tiling(size: int, itemsize: int, stored: int) -> tuple[int, int]:
-    """Keys in a block, and stages: as many bytes are on their way if they are stored in FP8."""
-    return 64 if _small(size, itemsize) else 32, 3 if stored == 1 else 2
+def narrow_programs(stored: torch.dtype) -> int:
+    """How many run on a processor at once."""
+    return 8 if stored.itemsize == 1 else 4
 
 
 def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
@@ -410,12 +411,14 @@ def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rul
     _, _, kv_heads, _, size = cache.shape
     queries = out.shape[1] // size // kv_heads * work.narrow_rows
     block_g = max(triton.next_power_of_2(queries), 16)
-    block_n, stages = _narrow_tiling(size, out.itemsize, cache.itemsize)
+    block_n, warps = 64 if _small(size, out.itemsize) else 32, 4
+    if cache.itemsize == 1:  # Widening takes registers, and a warp by itself waits for no other.
+        block_n, warps = 32, min(triton.cdiv(block_g * _block_d(size) * out.itemsize, 4096), 4)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
         *(work.positions, *rule.arguments(), *shape_of(out, cache, work), _block_d(size)),
         *(block_n, block_g, work.has_wide, work.narrow_rows > 1),
-        num_warps=4,
-        num_stages=stages,
+        num_warps=warps,
+        num_stages=2,
         **OVERLAP,
     )

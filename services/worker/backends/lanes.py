@@ -46,12 +46,13 @@ class Lane:
         tile = attention.tile_rows(size, pool.dtype.itemsize) * kv_heads // heads
         if not tile or size > 256:
             raise StartupError("the kernels cannot run these heads: use --attention-backend torch")
+        stored = next((one.tensor.dtype for one in pool.caches if one.sight == sight), pool.dtype)
         return Divider(
             pool.capacity.page_size,
             tile,
             wide_at_once=max(PROCESSORS // kv_heads, 1),
-            narrow_at_once=max(4 * PROCESSORS // kv_heads, 1),
-            least_saving=CASCADE_BYTES // (2 * kv_heads * size * pool.dtype.itemsize),
+            narrow_at_once=max(attention.narrow_programs(stored) * PROCESSORS // kv_heads, 1),
+            least_saving=CASCADE_BYTES // (2 * kv_heads * size * stored.itemsize),
             sight=sight,
             narrow_rows=max(_NARROW_QUERIES * kv_heads // heads, 1),
             short_rows=largest.spans,
