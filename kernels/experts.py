@@ -55,6 +55,25 @@ def activate(y, GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
     return y
 
 
+@triton.jit
+def own_tile(BLOCK_M: tl.constexpr):
+    """A program's tile of rows, and its tile of outputs."""
+    tile, across = tl.program_id(1), tl.program_id(0)
+    if BLOCK_M >= 128:  # Bands of tiles run together, and so share their weights in L2.
+        tile, across = tl.swizzle2d(tile, across, tl.num_programs(1), tl.num_programs(0), 8)
+    return tile, across
+
+
+@triton.jit
+def expert_of_tile(tile, counts, HELD: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Tiles are numbered expert by expert. Also gives the rows' places in that expert's list."""
+    each = tl.arange(0, triton.next_power_of_2(HELD))
+    tiles = tl.cdiv(tl.load(counts + each, each < HELD, other=0), BLOCK_M)
+    before = tl.cumsum(tiles, 0) <= tile
+    first = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M
+    return tl.sum(before.to(tl.int32)), first + tl.arange(0, BLOCK_M)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _grouped(
     out,
@@ -73,22 +92,16 @@ def _grouped(
     GATE: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
-    BLOCK_HELD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Tiles of rows are numbered expert by expert. A GATE of None means no activation."""
+    """A GATE of None means no activation."""
     await_inputs()
-    each, tile, across = tl.arange(0, BLOCK_HELD), tl.program_id(1), tl.program_id(0)
-    if BLOCK_M == 128:  # Bands of tiles run together, and so share an expert's weights in L2.
-        tile, across = tl.swizzle2d(tile, across, tl.num_programs(1), tl.num_programs(0), 8)
-    tiles = tl.cdiv(tl.load(counts + each, each < HELD, other=0), BLOCK_M)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    tile, across = own_tile(BLOCK_M)
+    expert, m = expert_of_tile(tile, counts, HELD, BLOCK_M)
     if expert >= HELD:
         return
-    m = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     pair = tl.load(pairs + expert * rows + m, m < rows, other=0)
     real = (m < tl.load(counts + expert))[:, None]
     first_n, k = across * BLOCK_N, tl.arange(0, BLOCK_K)[None, :]
@@ -139,7 +152,7 @@ def grouped(
     _grouped[triton.cdiv(n, tiling.n), min(pairs, held + pairs // tiling.m)](
         *(out, x, weight, weight_tiles, bias, routes.weights if weighted else None, *order),
         *(len(routes.experts), held, n, k, pairs // len(x), activation and int(gate), limit, alpha),
-        *(triton.next_power_of_2(held), *tiling[:3]),
+        *tiling[:3],
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **OVERLAP,

@@ -109,10 +109,15 @@ TALL = Tiling(128, 256, 64, 8, 4)
 _SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 6)
 
 
+def suits(weight: Tensor) -> bool:
+    (n, k), size = weight.shape, weight.itemsize
+    return (HOPPER or INTERPRETED) and size <= 2 and k * size % 16 == 0 and n % 16 == 0
+
+
 def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> Tiling | None:
     """None where cuBLAS is faster, as measured on Hopper."""
     n, k = weight.shape
-    if not (HOPPER or INTERPRETED) or weight.itemsize > 2 or k * weight.itemsize % 16 or n % 16:
+    if not suits(weight):
         return None
     if gated and rows >= 1024:
         return TALL

@@ -7,6 +7,8 @@ from radixmesh.kernels import experts_matvec, routing
 from radixmesh.kernels.experts import choose_tiling, combine, grouped
 from radixmesh.kernels.matvec import matvec
 from radixmesh.kernels.mixtures import Routes
+from radixmesh.kernels.packed import Packed
+from radixmesh.services.worker.backends import fused_packed
 from radixmesh.services.worker.layers import Norm
 from radixmesh.services.worker.parts.experts import Experts, Router
 
@@ -17,6 +19,7 @@ UNSORTED_SHARE = 1 / 8
 def route(x: Tensor, norm: Norm | None, router: Router, cells: Tensor) -> Routes:
     """With a norm, `x` is one row that has not had it yet."""
     weight, bias = router.linear.weight, router.linear.bias
+    assert isinstance(weight, Tensor)
     if norm:
         logits, normed = x.new_empty(1, 1, len(weight), dtype=torch.float32), torch.empty_like(x)
         matvec(logits, x, weight, bias, norm=(norm.weight, norm.eps), normed=normed)
@@ -29,7 +32,10 @@ def mix(onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
     up, down, activation, first = experts.up, experts.down, experts.activation, experts.first
     out, add = torch.empty_like(routes.x) if onto is None else onto, onto is not None
     share, weighted = routes.experts.numel() / experts.total, activation.weighted
-    if len(out) == 1 or share <= UNSORTED_SHARE:
+    sort = len(out) > 1 and share > UNSORTED_SHARE
+    if isinstance(up.weight, Packed) or isinstance(down.weight, Packed):
+        return fused_packed.mix(out, routes, experts, add, sort)
+    if not sort:
         inner = routes._replace(x=experts_matvec.up(routes, up.weight, up.bias, first, activation))
         return experts_matvec.down(out, inner, down.weight, down.bias, first, weighted, add)
     order = routing.sort(routes.experts, first, len(up.weight))

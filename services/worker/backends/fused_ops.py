@@ -11,9 +11,15 @@ from radixmesh.kernels import attention_hopper, rowwise
 from radixmesh.kernels.matmul import choose_tiling, matmul
 from radixmesh.kernels.matvec import matvec
 from radixmesh.kernels.mixtures import Routes
+from radixmesh.kernels.packed import Packed
 from radixmesh.kernels.rotary import rotate_and_store
 from radixmesh.kernels.spans import Spans, chunk_size
-from radixmesh.services.worker.backends import fused_experts, fused_latent, fused_recurrence
+from radixmesh.services.worker.backends import (
+    fused_experts,
+    fused_latent,
+    fused_packed,
+    fused_recurrence,
+)
 from radixmesh.services.worker.layers import Attention, Embedding, Linear, Norm, Residual, Sight
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.latent import Latent
@@ -65,24 +71,29 @@ class FusedOps:
             stream.value += x
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
-        x = stream.value
-        if len(x) > 1 or stream.pending is not None:
+        x, weight = stream.value, linear.weight
+        if isinstance(weight, Packed) and fused_packed.takes_norm(stream, weight):
+            return fused_packed.project(stream, norm, linear, weight)
+        if len(x) > 1 or stream.pending is not None or isinstance(weight, Packed):
             return self.linear(self.norm(stream, norm), linear)
         out, fused = x.new_empty(1, linear.outputs), (norm.weight, norm.eps)
-        return matvec(out, x, linear.weight, linear.bias, norm=fused, gate=linear.gate)
+        return matvec(out, x, weight, linear.bias, norm=fused, gate=linear.gate)
 
     def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
         if linear.summed:
-            self.add(stream, self.linear(x, linear))
+            return self.add(stream, self.linear(x, linear))
+        x, weight = fused_packed.unpacked(x, linear.weight)
+        if isinstance(weight, Packed):
+            fused_packed.accumulate(stream, x, linear, weight)
         elif len(x) == 1:
-            matvec(stream.value, x, linear.weight, linear.bias, add=True)
+            matvec(stream.value, x, weight, linear.bias, add=True)
         elif stream.pending is None and (
-            tiling := choose_tiling(len(x), linear.weight, gated=False, in_parts=True)
+            tiling := choose_tiling(len(x), weight, gated=False, in_parts=True)
         ):
             parts = x.new_empty(tiling.parts, *stream.value.shape, dtype=torch.float32)
-            stream.pending = matmul(parts, x, linear.weight, linear.bias, tiling)
+            stream.pending = matmul(parts, x, weight, linear.bias, tiling)
         else:
-            stream.value.addmm_(x, linear.weight.T)
+            stream.value.addmm_(x, weight.T)
             if linear.bias is not None:
                 stream.value += linear.bias
 
@@ -136,7 +147,9 @@ def _normalize(out: Tensor, stream: Residual, norm: Norm) -> Tensor:
 
 def apply(out: Tensor, x: Tensor, linear: Linear) -> Tensor:
     """`x` is contiguous."""
-    weight, bias, gate = linear.weight, linear.bias, linear.gate
+    (x, weight), bias, gate = fused_packed.unpacked(x, linear.weight), linear.bias, linear.gate
+    if isinstance(weight, Packed):
+        return fused_packed.apply(out, x, linear, weight)
     if len(x) == 1:
         return matvec(out, x, weight, bias, gate=gate)
     if tiling := choose_tiling(len(x), weight, gated=bool(gate), in_parts=False):

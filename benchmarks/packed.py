@@ -1,0 +1,105 @@
+"""Time the products of a layer with packed weights on a GPU, beside bfloat16.
+
+python -m benchmarks.packed [--experts] [--forms bf16 fp8 int4] [--rows 1 16 256 8192]
+
+The layer is Llama-3.1-8B's without attention, or Qwen3-30B-A3B's experts. Several run in one graph.
+"""
+
+import argparse
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.experts import micros, rand
+from radixmesh.kernels import rowwise
+from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.mixtures import Activation, Routes
+from radixmesh.kernels.packed import Kind, Packed
+from radixmesh.services.worker.backends import fused_experts
+from radixmesh.services.worker.backends.fused_ops import FusedOps
+from radixmesh.services.worker.layers import Linear, Norm, Residual, Stack
+from radixmesh.services.worker.parts.experts import Experts
+
+FORMS = {
+    "fp8": (Kind.FP8, 0, True),
+    "fp8wo": (Kind.FP8, 0, False),
+    "fp8-blocks": (Kind.FP8, 128, True),
+    "int8": (Kind.INT8, 0, True),
+    "int4": (Kind.INT4, 128, False),
+    "mxfp4": (Kind.FP4, 32, False),
+}
+"""Kind, group, and whether inputs may be rounded."""
+
+
+def weight(form: str, *shape: int) -> Tensor | Packed:
+    if form == "bf16":
+        return rand(*shape, deviation=0.02)
+    (kind, group, rounds), (*front, inputs) = FORMS[form], shape
+    groups, zeros = (*front, inputs // (group or inputs)), None
+    if kind.per_byte == 1:
+        codes = rand(*shape, deviation=30).to(kind.dtype)
+        scales = torch.full(groups, 0.02 / 30, device="cuda")
+    else:
+        codes = torch.randint(256, (*front, inputs // 2), dtype=torch.uint8, device="cuda")
+        scales = rand(*groups).fill_(0.005)
+    if kind is Kind.INT4:
+        zeros = torch.randint(7, 9, groups, dtype=torch.int8, device="cuda")
+    return Packed(kind, codes, scales, zeros, group or inputs, inputs, None, rounds)
+
+
+class Dense:
+    def __init__(self, form: str) -> None:
+        shapes = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
+        self.linears = [Linear(weight(form, *shape)) for shape in shapes]
+        self.linears[2].gate = Gate.SILU
+        self.norm = Norm(rand(4096).fill_(1), 1e-5)
+        self.nbytes = sum(linear.weight.nbytes for linear in self.linears)
+
+    def inputs(self, rows: int) -> Residual:
+        return Residual(rand(rows, 4096))
+
+    def __call__(self, stream: Residual) -> None:
+        ops, (qkv, output, up, down) = FusedOps.__new__(FusedOps), self.linears
+        heads = ops.project(stream, self.norm, qkv).flatten()[: stream.value.numel()]
+        ops.accumulate(stream, rowwise.cap(heads.view_as(stream.value), 1), output)
+        ops.accumulate(stream, ops.project(stream, self.norm, up), down)
+
+
+class Mixture:
+    def __init__(self, form: str) -> None:
+        shapes = (128, 1536, 2048), (128, 2048, 768)
+        up, down = (Stack(weight(form, *shape), None) for shape in shapes)
+        self.experts = Experts(up, down, Activation(Gate.SILU), 0, 128)
+        self.nbytes = up.weight.nbytes + down.weight.nbytes
+
+    def inputs(self, rows: int) -> Routes:
+        weights, experts = torch.rand(rows, 128, device="cuda").topk(8)
+        return Routes(rand(rows, 2048), experts.int(), weights)
+
+    def __call__(self, routes: Routes) -> None:
+        fused_experts.mix(None, routes, self.experts)
+
+
+def time_layers(layers: list, rows: int) -> float:
+    inputs = layers[0].inputs(rows)
+    layers[0](inputs)
+    return micros([partial(layer, inputs) for layer in layers * 2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--forms", nargs="+", default=["bf16", *FORMS])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 64, 256, 8192])
+    parser.add_argument("--layers", type=int, default=4)
+    options = parser.parse_args()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for form in options.forms:
+            layers = [(Mixture if options.experts else Dense)(form) for _ in range(options.layers)]
+            times = (f"{rows} rows {time_layers(layers, rows):.1f} µs" for rows in options.rows)
+            print(f"{form}, {layers[0].nbytes / 1e6:.0f} MB:", ", ".join(times), flush=True)
+
+
+if __name__ == "__main__":
+    main()
