@@ -3,6 +3,9 @@
 The host gathers the rows of each adapter into tiles, so that a program reads its weights once.
 """
 
+# Triton builds tuples by adding to them, and takes no annotations on its variables.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from typing import NamedTuple
 
 import torch
@@ -46,15 +49,15 @@ def _read_tile(tiles, HEIGHT: tl.constexpr):
     return tl.load(tile).to(tl.int64), tl.load(tile + 1 + tl.arange(0, HEIGHT)).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["used"])
+@triton.jit(do_not_specialize=["used", "used_stride"])
 def _shrink(
     out,
     x,
     a,
     used,
     tiles,
-    USED: tl.constexpr,
-    IMAGE: tl.constexpr,
+    used_stride,
+    image,
     BLOCKS: tl.constexpr,
     MODULES: tl.constexpr,
     K: tl.constexpr,
@@ -66,19 +69,19 @@ def _shrink(
     """A tile's product is too small for several warps, so each group of inputs is one's."""
     module, first = tl.program_id(0) % MODULES, tl.program_id(0) // MODULES * CHUNK
     slot, row = _read_tile(tiles, HEIGHT)
-    blocks = tl.load(used + slot * USED + module)
+    blocks = tl.load(used + slot * used_stride + module)
     rank = tl.arange(0, _RANK)
-    a += (slot - 1) * BLOCKS * IMAGE + module * _RANK * K
+    a += (slot - 1) * BLOCKS * image + module * _RANK * K
     if tl.program_id(2) < blocks:
         line = tl.minimum(first + tl.arange(0, 16)[None, :] * 64, K - 1)
-        prefetch(a + tl.program_id(2).to(tl.int64) * IMAGE + rank[:, None] * K + line)
+        prefetch(a + tl.program_id(2).to(tl.int64) * image + rank[:, None] * K + line)
     await_inputs()
     k = tl.arange(0, GROUPS)[:, None, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
     k += first
     real = row[:, None] >= 0
     cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
     for block in range(tl.program_id(2), blocks, tl.num_programs(2)):
-        weights = a + tl.cast(block, tl.int64) * IMAGE + rank[None, :, None] * K + k
+        weights = a + tl.cast(block, tl.int64) * image + rank[None, :, None] * K + k
         inputs = x + row[None, :, None] * K + k
         y = tl.zeros((GROUPS, HEIGHT, _RANK), tl.float32)
         for start in range(0, CHUNK, GROUPS * BLOCK_K):
@@ -116,28 +119,26 @@ def shrink(x: Tensor, factors: Factors, tiles: Tensor, tiling: Tiling) -> Tensor
 
 
 @triton.jit
-def _add_block(y, w, shrunk, real, lacking, owner, SPLITS: tl.constexpr, MODULES: tl.constexpr):
-    """`lacking` has a bit for each module that does not have this block."""
-    change = tl.zeros(y.shape, tl.float32)
+def _load_block(shrunk, real, used, block, SPLITS: tl.constexpr, MODULES: tl.constexpr):
+    """Each module's [rows, splits, ranks]. All set out before the first is needed."""
+    split, parts = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None], ()
+    shrunk += (block * SPLITS + split) * MODULES * _RANK
     for module in tl.static_range(MODULES):
-        has = real & (lacking >> module & 1 == 0)
-        t = tl.zeros((y.shape[0], _RANK), tl.float32)
-        for split in tl.static_range(SPLITS):
-            t += tl.load(shrunk + (split * MODULES + module) * _RANK, has, other=0)
-        product = tl.dot(t.to(w.dtype), w.T, input_precision="ieee")
-        change = tl.where(owner == module, product, change) if module else product
-    return y + change
+        has = real[:, :, None] & (split < SPLITS) & (block < used[module])
+        parts += (tl.load(shrunk + module * _RANK, has, other=0),)
+    return parts
 
 
 @triton.jit
-def _lacking(used, block, MODULES: tl.constexpr):
-    bits = 0
-    for module in tl.static_range(MODULES):
-        bits |= (tl.load(used + module) <= block).to(tl.int32) << module
-    return bits
+def _change(parts, w, owner):
+    change = tl.dot(tl.sum(parts[0], 1).to(w.dtype), w.T, input_precision="ieee")
+    for module in tl.static_range(1, len(parts)):
+        product = tl.dot(tl.sum(parts[module], 1).to(w.dtype), w.T, input_precision="ieee")
+        change = tl.where(owner == module, product, change)
+    return change
 
 
-@triton.jit(do_not_specialize=["used"])
+@triton.jit(do_not_specialize=["used", "used_stride"])
 def _expand(
     out,
     base,
@@ -146,8 +147,8 @@ def _expand(
     owners,
     used,
     tiles,
-    USED: tl.constexpr,
-    IMAGE: tl.constexpr,
+    used_stride,
+    image,
     BLOCKS: tl.constexpr,
     MODULES: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -158,39 +159,40 @@ def _expand(
     BLOCK_N: tl.constexpr,
 ):
     slot, row = _read_tile(tiles, HEIGHT)
-    filled = tl.load(tiles + tl.program_id(1) * (1 + HEIGHT) + 1) >= 0
+    empty = tl.load(tiles + tl.program_id(1) * (1 + HEIGHT) + 1) < 0
+    if empty if GATE else slot == 0:
+        await_inputs()
+        return
     n, rank = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, _RANK)[None, :]
-    owner = tl.load(owners + n, n < N)[None, :]
-    used += slot * USED
-    blocks = 0
+    owner = tl.load(owners + n[None, :], n[None, :] < N)
+    blocks, counts = 0, ()
     for module in tl.static_range(MODULES):
-        blocks = tl.maximum(blocks, tl.load(used + module))
-    lacking = _lacking(used, 0, MODULES)
-    b += (slot - 1) * BLOCKS * IMAGE + n[:, None] * _RANK + rank
+        counts += (tl.load(used + slot * used_stride + module),)
+        blocks = tl.maximum(blocks, counts[module])
+    b += (slot - 1) * BLOCKS * image + n[:, None] * _RANK + rank
     w = tl.load(b, (n[:, None] < N) & (blocks > 0), other=0)
     await_inputs()
-    if not (filled if GATE else slot > 0 if LIMIT else blocks > 0):
-        return
+    if not GATE and LIMIT == 0:  # noqa: SIM102
+        if blocks == 0:
+            return
     real = row[:, None] >= 0
+    cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None, None]
+    shrunk += cell * (BLOCKS * SPLITS * MODULES * _RANK) + rank[None]
+    parts = _load_block(shrunk, real, counts, 0, SPLITS, MODULES)
     at, inside = row[:, None] * N + n[None, :], real & (n[None, :] < N)
-    y = tl.load(base + at, inside, other=0).to(tl.float32)
-    cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
-    shrunk += cell * (BLOCKS * SPLITS * MODULES * _RANK) + rank
-    y = _add_block(y, w, shrunk, real, lacking, owner, SPLITS, MODULES)
+    y = tl.load(base + at, inside, other=0)
+    change = _change(parts, w, owner)
     if BLOCKS > 1:
         for block in tl.range(1, blocks, num_stages=1):
-            w = tl.load(b + tl.cast(block, tl.int64) * IMAGE, n[:, None] < N, other=0)
-            more, lacking = (
-                shrunk + block * SPLITS * MODULES * _RANK,
-                _lacking(used, block, MODULES),
-            )
-            y = _add_block(y, w, more, real, lacking, owner, SPLITS, MODULES)
+            w = tl.load(b + tl.cast(block, tl.int64) * image, n[:, None] < N, other=0)
+            change += _change(_load_block(shrunk, real, counts, block, SPLITS, MODULES), w, owner)
+    y = y.to(tl.float32) + change
     if GATE:
         half = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         gated = gate_pairs(y.reshape(HEIGHT, BLOCK_N // 2, 2), GATE)
         tl.store(out + row[:, None] * (N // 2) + half, gated, real & (half < N // 2))
     else:
-        if LIMIT:
+        if LIMIT > 0:
             y = tl.where(tl.abs(y) <= LIMIT, y, 0)
         tl.store(out + at, y, inside)
 
