@@ -1107,6 +1107,7 @@ class Started(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
     prompt_tokens: _builtins.int
@@ -1114,6 +1115,8 @@ class Started(_message.Message):
     """As in Model."""
     resume_token: _builtins.bytes
     """For Resume. It is opaque, is no secret, and does not expire."""
+    weight_version: _builtins.str
+    """As in Model. All tokens of the request come from these weights."""
     def __init__(
         self,
         *,
@@ -1121,10 +1124,11 @@ class Started(_message.Message):
         prompt_tokens: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         resume_token: _builtins.bytes = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "prompt_tokens", b"prompt_tokens", "resume_token", b"resume_token", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "prompt_tokens", b"prompt_tokens", "resume_token", b"resume_token", "seed", b"seed", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1886,6 +1890,7 @@ class Model(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     """Changes with the weights, their dtype or the kind of device: with what changes a seed's output."""
@@ -1894,6 +1899,8 @@ class Model(_message.Message):
     vocab_size: _builtins.int
     """Token ids go from 0 to one less than this."""
     hidden_size: _builtins.int
+    weight_version: _builtins.str
+    """"default", or what the last update of the weights called them."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What this server can do with the model: "generate", "chat", "embed" or "classify". Other names
@@ -1925,10 +1932,11 @@ class Model(_message.Message):
         hidden_size: _builtins.int = ...,
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "default_sampling", b"default_sampling", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "labels", b"labels", "limits", b"limits", "name", b"name", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "default_sampling", b"default_sampling", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "labels", b"labels", "limits", b"limits", "name", b"name", "vocab_size", b"vocab_size", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

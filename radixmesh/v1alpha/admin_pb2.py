@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dradixmesh/v1alpha/admin.proto\x12\x11radixmesh.v1alpha\"\x12\n\x10GetStatusRequest\"\x1f\n\x0c\x44rainRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\"\xa7\x01\n\x13StartProfileRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x16\n\x0eprofile_prefix\x18\x02 \x01(\t\x12\x12\n\nstart_step\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x12\n\nactivities\x18\x05 \x03(\t\x12\x12\n\nwith_stack\x18\x06 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x07 \x01(\x08\"\x14\n\x12StopProfileRequest\"\x19\n\x08Profiles\x12\r\n\x05paths\x18\x01 \x03(\t\"w\n\x06Status\x12*\n\x07members\x18\x01 \x03(\x0b\x32\x19.radixmesh.v1alpha.Member\x12,\n\x08replicas\x18\x02 \x03(\x0b\x32\x1a.radixmesh.v1alpha.Replica\x12\x13\n\x0bstore_error\x18\x03 \x01(\t\"\x8a\x01\n\x06Member\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x12\n\nstarted_at\x18\x07 \x01(\x01\x12\x0f\n\x07version\x18\x08 \x01(\t\"J\n\x07Replica\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\tsequences\x18\x04 \x01(\r\"\x1b\n\x07\x44rained\x12\x10\n\x08replicas\x18\x01 \x03(\t2\x88\x03\n\x05\x41\x64min\x12K\n\tGetStatus\x12#.radixmesh.v1alpha.GetStatusRequest\x1a\x19.radixmesh.v1alpha.Status\x12\x43\n\x05\x44rain\x12\x1f.radixmesh.v1alpha.DrainRequest\x1a\x19.radixmesh.v1alpha.Status\x12\x45\n\x07Undrain\x12\x1f.radixmesh.v1alpha.DrainRequest\x1a\x19.radixmesh.v1alpha.Status\x12S\n\x0cStartProfile\x12&.radixmesh.v1alpha.StartProfileRequest\x1a\x1b.radixmesh.v1alpha.Profiles\x12Q\n\x0bStopProfile\x12%.radixmesh.v1alpha.StopProfileRequest\x1a\x1b.radixmesh.v1alpha.Profilesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dradixmesh/v1alpha/admin.proto\x12\x11radixmesh.v1alpha\"\x12\n\x10GetStatusRequest\"\x1f\n\x0c\x44rainRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\"\xa7\x01\n\x13StartProfileRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x16\n\x0eprofile_prefix\x18\x02 \x01(\t\x12\x12\n\nstart_step\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x12\n\nactivities\x18\x05 \x03(\t\x12\x12\n\nwith_stack\x18\x06 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x07 \x01(\x08\"\x14\n\x12StopProfileRequest\"\x19\n\x08Profiles\x12\r\n\x05paths\x18\x01 \x03(\t\"\x13\n\x11GetWeightsRequest\"\x9d\x01\n\x14UpdateWeightsRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x13\n\x0bload_format\x18\x02 \x01(\t\x12\x14\n\x0ctensor_paths\x18\x03 \x03(\t\x12\x16\n\x0eweight_version\x18\x04 \x01(\t\x12\x1a\n\x12\x61\x62ort_all_requests\x18\x05 \x01(\x08\x12\x12\n\nkeep_pause\x18\x06 \x01(\x08\"&\n\x16PauseGenerationRequest\x12\x0c\n\x04mode\x18\x01 \x01(\t\"\x1b\n\x19\x43ontinueGenerationRequest\"\x1d\n\rMemoryRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\x9a\x01\n\x07Weights\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\x12\x12\n\nmodel_path\x18\x02 \x01(\t\x12\x14\n\x0ctensor_paths\x18\x03 \x03(\t\x12\x13\n\x0bupdating_to\x18\x04 \x01(\t\x12\x0e\n\x06paused\x18\x05 \x01(\x08\x12\x10\n\x08released\x18\x06 \x03(\t\x12\x16\n\x0eheld_sequences\x18\x07 \x01(\r\"w\n\x06Status\x12*\n\x07members\x18\x01 \x03(\x0b\x32\x19.radixmesh.v1alpha.Member\x12,\n\x08replicas\x18\x02 \x03(\x0b\x32\x1a.radixmesh.v1alpha.Replica\x12\x13\n\x0bstore_error\x18\x03 \x01(\t\"\x8a\x01\n\x06Member\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x12\n\nstarted_at\x18\x07 \x01(\x01\x12\x0f\n\x07version\x18\x08 \x01(\t\"q\n\x07Replica\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x16\n\x0eweight_version\x18\x14 \x01(\t\x12\r\n\x05\x65rror\x18\x15 \x01(\t\x12\x11\n\tsequences\x18\x04 \x01(\r\"\x1b\n\x07\x44rained\x12\x10\n\x08replicas\x18\x01 \x03(\t2\x88\x03\n\x05\x41\x64min\x12K\n\tGetStatus\x12#.radixmesh.v1alpha.GetStatusRequest\x1a\x19.radixmesh.v1alpha.Status\x12\x43\n\x05\x44rain\x12\x1f.radixmesh.v1alpha.DrainRequest\x1a\x19.radixmesh.v1alpha.Status\x12\x45\n\x07Undrain\x12\x1f.radixmesh.v1alpha.DrainRequest\x1a\x19.radixmesh.v1alpha.Status\x12S\n\x0cStartProfile\x12&.radixmesh.v1alpha.StartProfileRequest\x1a\x1b.radixmesh.v1alpha.Profiles\x12Q\n\x0bStopProfile\x12%.radixmesh.v1alpha.StopProfileRequest\x1a\x1b.radixmesh.v1alpha.Profilesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,14 +41,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOPPROFILEREQUEST']._serialized_end=295
   _globals['_PROFILES']._serialized_start=297
   _globals['_PROFILES']._serialized_end=322
-  _globals['_STATUS']._serialized_start=324
-  _globals['_STATUS']._serialized_end=443
-  _globals['_MEMBER']._serialized_start=446
-  _globals['_MEMBER']._serialized_end=584
-  _globals['_REPLICA']._serialized_start=586
-  _globals['_REPLICA']._serialized_end=660
-  _globals['_DRAINED']._serialized_start=662
-  _globals['_DRAINED']._serialized_end=689
-  _globals['_ADMIN']._serialized_start=692
-  _globals['_ADMIN']._serialized_end=1084
+  _globals['_GETWEIGHTSREQUEST']._serialized_start=324
+  _globals['_GETWEIGHTSREQUEST']._serialized_end=343
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=346
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=503
+  _globals['_PAUSEGENERATIONREQUEST']._serialized_start=505
+  _globals['_PAUSEGENERATIONREQUEST']._serialized_end=543
+  _globals['_CONTINUEGENERATIONREQUEST']._serialized_start=545
+  _globals['_CONTINUEGENERATIONREQUEST']._serialized_end=572
+  _globals['_MEMORYREQUEST']._serialized_start=574
+  _globals['_MEMORYREQUEST']._serialized_end=603
+  _globals['_WEIGHTS']._serialized_start=606
+  _globals['_WEIGHTS']._serialized_end=760
+  _globals['_STATUS']._serialized_start=762
+  _globals['_STATUS']._serialized_end=881
+  _globals['_MEMBER']._serialized_start=884
+  _globals['_MEMBER']._serialized_end=1022
+  _globals['_REPLICA']._serialized_start=1024
+  _globals['_REPLICA']._serialized_end=1137
+  _globals['_DRAINED']._serialized_start=1139
+  _globals['_DRAINED']._serialized_end=1166
+  _globals['_ADMIN']._serialized_start=1169
+  _globals['_ADMIN']._serialized_end=1561
 # @@protoc_insertion_point(module_scope)

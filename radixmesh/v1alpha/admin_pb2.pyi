@@ -137,6 +137,169 @@ class Profiles(_message.Message):
 Global___Profiles: _TypeAlias = Profiles  # noqa: Y015
 
 @_typing.final
+class GetWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWeightsRequest: _TypeAlias = GetWeightsRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """With neither model_path nor tensor_paths, the weights only get another weight_version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
+    LOAD_FORMAT_FIELD_NUMBER: _builtins.int
+    TENSOR_PATHS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    ABORT_ALL_REQUESTS_FIELD_NUMBER: _builtins.int
+    KEEP_PAUSE_FIELD_NUMBER: _builtins.int
+    model_path: _builtins.str
+    """A checkpoint of the same architecture and sizes, named as for --model-path."""
+    load_format: _builtins.str
+    """As --load-format. The default is auto."""
+    weight_version: _builtins.str
+    """What responses will call the weights. The default is a random name."""
+    abort_all_requests: _builtins.bool
+    """Otherwise running requests finish first, on the old weights."""
+    keep_pause: _builtins.bool
+    """Stay paused afterwards, until ContinueGeneration."""
+    @_builtins.property
+    def tensor_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Safetensors files on the workers' machines, whose tensors replace those of the same names."""
+
+    def __init__(
+        self,
+        *,
+        model_path: _builtins.str = ...,
+        load_format: _builtins.str = ...,
+        tensor_paths: _abc.Iterable[_builtins.str] | None = ...,
+        weight_version: _builtins.str = ...,
+        abort_all_requests: _builtins.bool = ...,
+        keep_pause: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_all_requests", b"abort_all_requests", "keep_pause", b"keep_pause", "load_format", b"load_format", "model_path", b"model_path", "tensor_paths", b"tensor_paths", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
+class PauseGenerationRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    mode: _builtins.str
+    """"abort", the default, ends all requests. With "retract" or "in_place" they wait."""
+    def __init__(
+        self,
+        *,
+        mode: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseGenerationRequest: _TypeAlias = PauseGenerationRequest  # noqa: Y015
+
+@_typing.final
+class ContinueGenerationRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContinueGenerationRequest: _TypeAlias = ContinueGenerationRequest  # noqa: Y015
+
+@_typing.final
+class MemoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of kv_cache, weights and cuda_graph. None is all."""
+
+    def __init__(
+        self,
+        *,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tags", b"tags"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryRequest: _TypeAlias = MemoryRequest  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    """What the mesh serves."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
+    TENSOR_PATHS_FIELD_NUMBER: _builtins.int
+    UPDATING_TO_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
+    HELD_SEQUENCES_FIELD_NUMBER: _builtins.int
+    weight_version: _builtins.str
+    model_path: _builtins.str
+    updating_to: _builtins.str
+    """The version of an update that is under way."""
+    paused: _builtins.bool
+    held_sequences: _builtins.int
+    """This gateway's sequences that wait for the above to end."""
+    @_builtins.property
+    def tensor_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The files that a restarted worker needs besides model_path."""
+
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As MemoryRequest.tags."""
+
+    def __init__(
+        self,
+        *,
+        weight_version: _builtins.str = ...,
+        model_path: _builtins.str = ...,
+        tensor_paths: _abc.Iterable[_builtins.str] | None = ...,
+        updating_to: _builtins.str = ...,
+        paused: _builtins.bool = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
+        held_sequences: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_sequences", b"held_sequences", "model_path", b"model_path", "paused", b"paused", "released", b"released", "tensor_paths", b"tensor_paths", "updating_to", b"updating_to", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
+
+@_typing.final
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -222,12 +385,17 @@ class Replica(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Its detokenizer's."""
     state: _builtins.str
-    """ready, down, drained or other_model."""
+    """ready, down, drained, released, stale or other_model."""
+    weight_version: _builtins.str
+    error: _builtins.str
+    """Why it lacks the current weights, or could not release or resume its memory."""
     sequences: _builtins.int
     """This gateway's open sequences on it."""
     def __init__(
@@ -236,11 +404,13 @@ class Replica(_message.Message):
         name: _builtins.str = ...,
         address: _builtins.str = ...,
         state: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
+        error: _builtins.str = ...,
         sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "name", b"name", "sequences", b"sequences", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "error", b"error", "name", b"name", "sequences", b"sequences", "state", b"state", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

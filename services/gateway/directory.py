@@ -27,6 +27,7 @@ class Directory:
         fleet.on_models = tokenizers.fit_to
         self._settings = settings
         self._roster = members.Roster(settings)
+        self.store = self._roster.store
         self._group = asyncio.TaskGroup()
         self._tasks: dict[tuple[object, str], asyncio.Task[None]] = {}
         self._names: dict[str, str] = {}

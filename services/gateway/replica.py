@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from itertools import count
+from typing import Any
 
 from radixmesh import links
 from radixmesh.mesh.v1.common_pb2 import Hello
@@ -68,12 +69,13 @@ class Replica:
         kind: CommandKind.ValueType,
         profile: Profile | None = None,
         seconds: float = _COMMAND_SECONDS,
+        **fields: Any,
     ) -> Reply:
         if self._outbox is None:
             raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
         command_id, began = next(self._command_ids), time.monotonic()
         future = self._replies[command_id] = asyncio.Future[Reply | None]()
-        self._outbox.frame(0).commands.add(id=command_id, kind=kind, profile=profile)
+        self._outbox.frame(0).commands.add(id=command_id, kind=kind, profile=profile, **fields)
         try:
             await asyncio.wait([future], timeout=seconds)
         finally:

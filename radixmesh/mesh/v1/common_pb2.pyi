@@ -15,6 +15,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from radixmesh.mesh.v1 import weights_pb2 as _weights_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -133,6 +134,7 @@ class ModelInfo(_message.Message):
     MODEL_TYPE_FIELD_NUMBER: _builtins.int
     PROCESSORS_FIELD_NUMBER: _builtins.int
     NO_GRAMMARS_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The hub name or folder, as the operator gave it."""
     architecture: _builtins.str
@@ -176,6 +178,10 @@ class ModelInfo(_message.Message):
     def processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the logit processors that are installed."""
 
+    @_builtins.property
+    def holding(self) -> _weights_pb2.Holding:
+        """Stays the same for a whole epoch."""
+
     def __init__(
         self,
         *,
@@ -197,10 +203,11 @@ class ModelInfo(_message.Message):
         model_type: _builtins.str = ...,
         processors: _abc.Iterable[_builtins.str] | None = ...,
         no_grammars: _builtins.str = ...,
+        holding: _weights_pb2.Holding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "holding", b"holding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "hidden_size", b"hidden_size", "labels", b"labels", "model_type", b"model_type", "no_grammars", b"no_grammars", "normalized", b"normalized", "path", b"path", "pooled_size", b"pooled_size", "processors", b"processors", "task", b"task", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "device", b"device", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "hidden_size", b"hidden_size", "holding", b"holding", "labels", b"labels", "model_type", b"model_type", "no_grammars", b"no_grammars", "normalized", b"normalized", "path", b"path", "pooled_size", b"pooled_size", "processors", b"processors", "task", b"task", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from radixmesh.mesh.v1 import common_pb2 as radixmesh_dot_mesh_dot_v1_dot_common__pb2
+from radixmesh.mesh.v1 import weights_pb2 as radixmesh_dot_mesh_dot_v1_dot_weights__pb2
 from radixmesh.mesh.v1 import worker_pb2 as radixmesh_dot_mesh_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dradixmesh/mesh/v1/ranks.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a\x1eradixmesh/mesh/v1/worker.proto\"\xec\x01\n\x04Word\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x31\n\x05\x66\x61\x63ts\x18\x03 \x03(\x0b\x32\".radixmesh.mesh.v1.Word.FactsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x12\n\nstore_port\x18\x05 \x01(\r\x12\'\n\x05\x66\x61ult\x18\x06 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Fault\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x90\x01\n\x05Relay\x12%\n\x04plan\x18\x01 \x01(\x0b\x32\x17.radixmesh.mesh.v1.Plan\x12\x32\n\x05jumps\x18\x02 \x03(\x0b\x32#.radixmesh.mesh.v1.Relay.JumpsEntry\x1a,\n\nJumpsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32G\n\x07Meeting\x12<\n\x04Join\x12\x17.radixmesh.mesh.v1.Word\x1a\x17.radixmesh.mesh.v1.Word(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dradixmesh/mesh/v1/ranks.proto\x12\x11radixmesh.mesh.v1\x1a\x1eradixmesh/mesh/v1/common.proto\x1a\x1fradixmesh/mesh/v1/weights.proto\x1a\x1eradixmesh/mesh/v1/worker.proto\"\xec\x01\n\x04Word\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Hello\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x31\n\x05\x66\x61\x63ts\x18\x03 \x03(\x0b\x32\".radixmesh.mesh.v1.Word.FactsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x12\n\nstore_port\x18\x05 \x01(\r\x12\'\n\x05\x66\x61ult\x18\x06 \x01(\x0b\x32\x18.radixmesh.mesh.v1.Fault\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbd\x01\n\x05Relay\x12%\n\x04plan\x18\x01 \x01(\x0b\x32\x17.radixmesh.mesh.v1.Plan\x12\x32\n\x05jumps\x18\x02 \x03(\x0b\x32#.radixmesh.mesh.v1.Relay.JumpsEntry\x12+\n\x07holding\x18\x14 \x01(\x0b\x32\x1a.radixmesh.mesh.v1.Holding\x1a,\n\nJumpsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32G\n\x07Meeting\x12<\n\x04Join\x12\x17.radixmesh.mesh.v1.Word\x1a\x17.radixmesh.mesh.v1.Word(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,14 +38,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORD_FACTSENTRY']._serialized_options = b'8\001'
   _globals['_RELAY_JUMPSENTRY']._loaded_options = None
   _globals['_RELAY_JUMPSENTRY']._serialized_options = b'8\001'
-  _globals['_WORD']._serialized_start=117
-  _globals['_WORD']._serialized_end=353
-  _globals['_WORD_FACTSENTRY']._serialized_start=309
-  _globals['_WORD_FACTSENTRY']._serialized_end=353
-  _globals['_RELAY']._serialized_start=356
-  _globals['_RELAY']._serialized_end=500
-  _globals['_RELAY_JUMPSENTRY']._serialized_start=456
-  _globals['_RELAY_JUMPSENTRY']._serialized_end=500
-  _globals['_MEETING']._serialized_start=502
-  _globals['_MEETING']._serialized_end=573
+  _globals['_WORD']._serialized_start=150
+  _globals['_WORD']._serialized_end=386
+  _globals['_WORD_FACTSENTRY']._serialized_start=342
+  _globals['_WORD_FACTSENTRY']._serialized_end=386
+  _globals['_RELAY']._serialized_start=389
+  _globals['_RELAY']._serialized_end=578
+  _globals['_RELAY_JUMPSENTRY']._serialized_start=534
+  _globals['_RELAY_JUMPSENTRY']._serialized_end=578
+  _globals['_MEETING']._serialized_start=580
+  _globals['_MEETING']._serialized_end=651
 # @@protoc_insertion_point(module_scope)

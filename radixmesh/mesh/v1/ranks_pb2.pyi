@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from radixmesh.mesh.v1 import common_pb2 as _common_pb2
+from radixmesh.mesh.v1 import weights_pb2 as _weights_pb2
 from radixmesh.mesh.v1 import worker_pb2 as _worker_pb2
 import builtins as _builtins
 import sys
@@ -92,7 +93,7 @@ Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class Relay(_message.Message):
-    """What a replica's first rank broadcasts to its others. One without a plan ends them."""
+    """What a replica's first rank broadcasts to its others. An empty one ends them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -118,21 +119,27 @@ class Relay(_message.Message):
 
     PLAN_FIELD_NUMBER: _builtins.int
     JUMPS_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def plan(self) -> _worker_pb2.Plan: ...
     @_builtins.property
     def jumps(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
         """By slot, an array of the tokens that a guide forces after the last sample."""
 
+    @_builtins.property
+    def holding(self) -> _weights_pb2.Holding:
+        """In place of a plan."""
+
     def __init__(
         self,
         *,
         plan: _worker_pb2.Plan | None = ...,
         jumps: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        holding: _weights_pb2.Holding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jumps", b"jumps", "plan", b"plan"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "jumps", b"jumps", "plan", b"plan"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from radixmesh.mesh.v1 import common_pb2 as _common_pb2
+from radixmesh.mesh.v1 import weights_pb2 as _weights_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -85,6 +86,14 @@ class _CommandKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CommandKi
     COMMAND_KIND_START_PROFILE: _CommandKind.ValueType  # 10
     """The worker answers these two, and later commands may be answered first."""
     COMMAND_KIND_STOP_PROFILE: _CommandKind.ValueType  # 11
+    COMMAND_KIND_CHECK_WEIGHTS: _CommandKind.ValueType  # 20
+    """The worker says, while it serves, whether it can change at all. If the holding has weights, it
+    opens their files, and answers with their content ids.
+    """
+    COMMAND_KIND_HOLD: _CommandKind.ValueType  # 21
+    """Refused while a sequence runs or waits. Otherwise there is no reply: the worker takes no more
+    plans, makes the change and ends the epoch. Its next greeting has the outcome.
+    """
 
 class CommandKind(_CommandKind, metaclass=_CommandKindEnumTypeWrapper): ...
 
@@ -98,6 +107,14 @@ COMMAND_KIND_REPORT: CommandKind.ValueType  # 4
 COMMAND_KIND_START_PROFILE: CommandKind.ValueType  # 10
 """The worker answers these two, and later commands may be answered first."""
 COMMAND_KIND_STOP_PROFILE: CommandKind.ValueType  # 11
+COMMAND_KIND_CHECK_WEIGHTS: CommandKind.ValueType  # 20
+"""The worker says, while it serves, whether it can change at all. If the holding has weights, it
+opens their files, and answers with their content ids.
+"""
+COMMAND_KIND_HOLD: CommandKind.ValueType  # 21
+"""Refused while a sequence runs or waits. Otherwise there is no reply: the worker takes no more
+plans, makes the change and ends the epoch. Its next greeting has the outcome.
+"""
 Global___CommandKind: _TypeAlias = CommandKind  # noqa: Y015
 
 @_typing.final
@@ -417,6 +434,7 @@ class Command(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Echoed by the reply."""
     kind: Global___CommandKind.ValueType
@@ -424,16 +442,21 @@ class Command(_message.Message):
     def profile(self) -> Global___Profile:
         """With COMMAND_KIND_START_PROFILE."""
 
+    @_builtins.property
+    def holding(self) -> _weights_pb2.Holding:
+        """With COMMAND_KIND_CHECK_WEIGHTS and COMMAND_KIND_HOLD."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         kind: Global___CommandKind.ValueType = ...,
         profile: Global___Profile | None = ...,
+        holding: _weights_pb2.Holding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "profile", b"profile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "id", b"id", "kind", b"kind", "profile", b"profile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -489,6 +512,7 @@ class Reply(_message.Message):
     PREFIXES_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """Why the command was refused; empty if it was carried out."""
@@ -500,6 +524,10 @@ class Reply(_message.Message):
     def prefixes(self) -> Global___Prefixes: ...
     @_builtins.property
     def report(self) -> Global___Report: ...
+    @_builtins.property
+    def weights(self) -> _weights_pb2.Version:
+        """As they were checked, without the patches that later ones wholly replace."""
+
     def __init__(
         self,
         *,
@@ -509,10 +537,11 @@ class Reply(_message.Message):
         prefixes: Global___Prefixes | None = ...,
         report: Global___Report | None = ...,
         path: _builtins.str = ...,
+        weights: _weights_pb2.Version | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "report", b"report", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "report", b"report", "stats", b"stats", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "report", b"report", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "report", b"report", "stats", b"stats", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
