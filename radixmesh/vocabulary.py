@@ -35,9 +35,14 @@ def find_tokenizer(settings: Settings) -> Path | Tokenizer:
             "From a tokenizer.model or vocab.json, save_pretrained of transformers' AutoTokenizer "
             "writes one"
         )
-    size = read_json(folder / "config.json").get("vocab_size")
+    config = read_json(folder / "config.json")
+    text = inner if isinstance(inner := config.get("text_config"), dict) else {}
+    size = (config | text).get("vocab_size")
     if not isinstance(size, int) or size < 256:
-        raise StartupError(f"a generated tokenizer needs a vocab_size of at least 256, not {size}")
+        raise StartupError(
+            f"a generated tokenizer needs a vocab_size of at least 256, not {size}: "
+            "state one in config.json, or give --tokenizer-path"
+        )
     return generated_tokenizer(size)
 
 

@@ -20,7 +20,9 @@ _GENERATED_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_CONFIGS = "config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_CONFIGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_MODEL_KEYS = "model_type", "model_name", "tokenizer_class", "transformers_version"
+"""Those of config.json that choose a tokenizer. transformers fails on others in published files."""
 
 
 def load_tokenizer(settings: Settings) -> Any:
@@ -79,10 +81,13 @@ def _import_transformers_lightly() -> None:
 def _mirror(folder: Path, plain: Path) -> None:
     """transformers reads only UTF-8 with no BOM."""
     for path in folder.iterdir():
-        if path.name in _CONFIGS:
+        if path.name == "config.json":
             # Without a version, some releases take any large vocabulary for Mistral's, and warn.
-            version = {"transformers_version": "4.0.0"} if path.name == "config.json" else {}
-            (plain / path.name).write_text(json.dumps(version | read_json(path)))
+            config = {"transformers_version": "4.0.0"} | read_json(path)
+            kept = {key: config[key] for key in _MODEL_KEYS if key in config}
+            (plain / path.name).write_text(json.dumps(kept))
+        elif path.name in _CONFIGS:
+            (plain / path.name).write_text(json.dumps(read_json(path)))
         elif path.name in ("tokenizer.json", "chat_template.jinja") and _has_bom(path):
             (plain / path.name).write_text(read_text(path), encoding="utf-8")
         else:

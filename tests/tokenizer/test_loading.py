@@ -7,6 +7,7 @@ from radixmesh.errors import StartupError
 from radixmesh.matchers import load_vocabulary
 from radixmesh.services.tokenizer.loading import load_tokenizer
 from radixmesh.settings import Settings
+from radixmesh.vocabulary import generated_tokenizer
 from tests.support.mesh import ROOT
 from tests.support.programs import output_of
 
@@ -39,6 +40,25 @@ def test_a_tokenizer_that_names_its_own_code_needs_only_tokenizer_json(smollm2, 
         load_tokenizer(Settings(str(tmp_path)))
     (tmp_path / "tokenizer.json").symlink_to(smollm2 / "tokenizer.json")
     assert load_tokenizer(Settings(str(tmp_path))).encode("Hello world") == [19556, 905]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "kimi_k2", "rope_scaling": {"type": "yarn", "factor": 32.0}},
+        {"model_type": "llama4", "text_config": {"attn_temperature_tuning": 4}},
+    ],
+)
+def test_a_model_that_transformers_cannot_configure_has_its_tokenizer(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    generated_tokenizer(300).save(str(tmp_path / "tokenizer.json"))
+    assert len(load_tokenizer(Settings(str(tmp_path)))) == 300
+
+
+def test_dummy_weights_beside_a_vision_tower_get_a_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"vocab_size": 300}}')
+    assert len(load_tokenizer(Settings(str(tmp_path), load_format="dummy"))) == 300
 
 
 def test_grammars_pass_over_an_added_token_that_the_model_lacks(smollm2, tmp_path):
