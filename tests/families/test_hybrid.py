@@ -3,6 +3,8 @@ import torch
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.backends.plain_recurrence import Scan
+from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.models import nemotron_h
 from tests.families import CASES
 from tests.families.tiny import VOCABULARY, edit_config
 from tests.families.trial import load, short_trial
@@ -40,7 +42,8 @@ def test_a_dump_has_both_of_two_branches_that_stand_side_by_side(tmp_path):
         (
             "falcon_h1",
             [
-                ({"time_step_limit": [0.01, 5]}, "time_step_limit"),
+                ({"time_step_limit": [0.01, torch.inf]}, "time_step_limit"),
+                ({"time_step_limit": [0, 5]}, "time_step_limit"),
                 ({"ssm_multipliers": [1, 2]}, "ssm_multipliers must be 5 numbers"),
                 ({"mlp_multipliers": [1, "2"]}, "mlp_multipliers must be a number"),
                 ({"mamba_n_groups": 5}, "12 state heads cannot share 5 keys"),
@@ -75,3 +78,9 @@ def test_config_values_that_are_not_honoured_are_refused(tmp_path, name, faults)
         edit_config(tmp_path, **changes)
         with pytest.raises(StartupError, match=cause):
             load(tmp_path)
+
+
+@pytest.mark.parametrize("most", [torch.inf, 1e308, None, "Infinity", {"__float__": "Infinity"}])
+def test_steps_have_no_limit_however_a_file_spells_that(most):
+    config = ModelConfig({"time_step_limit": [0.0, most], "hybrid_override_pattern": "M*"}, {})
+    assert nemotron_h.adapt(config).num_layers == 2

@@ -196,8 +196,14 @@ def convolution_width(config: ModelConfig, key: str) -> int:
 def require_free_steps(config: ModelConfig) -> None:
     """transformers would clamp a prompt's steps, but not those of generated tokens."""
     for key in "time_step_limit", "mamba_dt_limit":
-        if config.raw.get(key) != [0, {"__float__": "Infinity"}]:
-            config.require(**{key: [0, torch.inf]})
+        match config.raw.get(key):
+            # JSON has no infinity, so files stand in for it in many ways.
+            case [0, None | "Infinity" | {"__float__": "Infinity"}]:
+                pass
+            case [0, int() | float() as most] if most >= 1e30:
+                pass
+            case _:
+                config.require(**{key: None})
 
 
 class Controls(NamedTuple):
