@@ -75,10 +75,14 @@ _SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
 
 def longest_context(config: ModelConfig) -> int:
     """Checkpoints with linear or YaRN scaling often state their length before the scaling."""
-    rope = config.rope
-    factor = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "yarn") else 1
-    original = rope.get("original_max_position_embeddings", config.max_positions)
-    return max(config.max_positions, int(original * factor))
+    rope, longest = ModelConfig(config.rope, {}), config.max_positions
+    key = "original_max_position_embeddings"
+    if rope.raw.get("rope_type") in ("linear", "yarn"):
+        longest = max(longest, int(rope.number(key, longest) * rope.number("factor", 1)))
+    if isinstance(chunks := config.raw.get("dual_chunk_attention_config"), dict) and chunks:
+        longest = min(longest, ModelConfig(chunks, {}).size(key, chunks.get("chunk_size")))
+        log.info("dual_chunk_attention_config is not honoured, so contexts end at %d", longest)
+    return longest
 
 
 def rope_table(

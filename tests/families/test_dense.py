@@ -106,6 +106,13 @@ def test_configs_without_layer_types(tmp_path, family, config, changes):
     assert logprob_error(model, short_trial(load(tmp_path))) < 5e-4
 
 
+def test_contexts_end_where_dual_chunk_attention_would_begin(tmp_path):
+    CASES["qwen2"](tmp_path)
+    chunks = {"chunk_size": 256, "local_size": 8, "original_max_position_embeddings": 256}
+    edit_config(tmp_path, dual_chunk_attention_config=chunks)
+    assert load(tmp_path, context_length=None).info.context_length == 256
+
+
 def test_llama_for_classification_gives_its_raw_scores(tmp_path):
     kind = transformers.AutoModelForSequenceClassification
     (model := tiny_model(kind=kind, **AWKWARD, num_labels=3)).save_pretrained(tmp_path)
@@ -125,6 +132,7 @@ def test_llama_for_classification_gives_its_raw_scores(tmp_path):
         ("gemma3", {"text_config": "gemma"}, "text_config must be an object"),
         ("gemma2", {"layer_types": ["linear_attention"] * 2}, "'linear_attention' in layer_types"),
         ("mistral", {"sliding_window": -1}, "sliding_window"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": "4"}}, "factor must be a number"),
         ("minicpm", {"sparse_config": {"topk": 64}}, "sparse_config"),
         ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1]}}, "short_factor must have 6"),
     ],
