@@ -106,6 +106,11 @@ def test_what_this_path_lacks_is_refused(tmp_path, changes, flags, cause):
         load(tmp_path, **flags)
 
 
+def test_a_size_for_each_layer_counts_as_its_largest():
+    stored = {"architectures": ["HunYuanMoEV1ForCausalLM"], "moe_intermediate_size": [48, 96]}
+    assert fallback.adapt(ModelConfig(stored, {})).size("moe_intermediate_size") == 96
+
+
 def test_ranks_are_refused():
     config = ModelConfig({"architectures": ["Olmo2ForCausalLM"]}, {})
     with pytest.raises(StartupError, match="--tp-size"):

@@ -20,6 +20,8 @@ _GENERATORS = {
     *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
 }
 _LAYER_TYPES = "full_attention", "sliding_attention", "chunked_attention"
+# A GPU's room for a step's activations follows from these.
+_STEP_SIZES = "intermediate_size", "moe_intermediate_size", "num_experts_per_tok"
 # Constants that older versions of transformers saved with the weights.
 _SPARE = "*.attn.bias", "*.attention.bias", "*.masked_bias", "*rotary_emb.inv_freq"
 
@@ -46,16 +48,20 @@ def describe(config: ModelConfig) -> ModelConfig:
     # It counts positions by itself, and only far into a prompt would that show.
     if getattr(text, "attn_temperature_tuning", False):
         raise StartupError("attn_temperature_tuning needs transformers' own cache")
-    width = getattr(text, "intermediate_size", None)
     return config.text_model().with_values(
         native=native,
         rope_parameters=getattr(text, "rope_parameters", None),
         rope_scaling=None,
         vocab_size=text.vocab_size,
         hidden_size=getattr(text, "word_embed_proj_dim", text.hidden_size),
-        intermediate_size=max(width) if isinstance(width, list) else width,
         max_position_embeddings=getattr(text, "max_position_embeddings", None),
+        **{key: _largest(getattr(text, key, None)) for key in _STEP_SIZES},
     )
+
+
+def _largest(sizes: int | list[int] | None) -> int | None:
+    """A model may have one for each layer, or 0 for a part that it lacks."""
+    return (max(sizes) if isinstance(sizes, list) else sizes) or None
 
 
 def load(scope: Scope) -> Any:
