@@ -3,10 +3,9 @@
 import logging
 import math
 import os
-from functools import partial
+from typing import cast
 
 import torch
-from torch.nn import functional
 
 from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
@@ -16,9 +15,10 @@ from radixmesh.services.worker.backends import Backend, Pool
 from radixmesh.services.worker.backends.encoder import EncoderBackend
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.backends.plain_layers import fastest_dtype
+from radixmesh.services.worker.building import Built, Design, build, context_length, read_design
 from radixmesh.services.worker.caches import allocate, keep_in_fp8
 from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
-from radixmesh.services.worker.config import ModelConfig, read_config
+from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.dump import DumpingBackend
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.generation import Generator
@@ -26,13 +26,11 @@ from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.guides.library import Library
 from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.layers import Model
-from radixmesh.services.worker.models import DECODERS, ENCODERS, FALLBACK, family_of
-from radixmesh.services.worker.parts.scope import Scope
-from radixmesh.services.worker.pooling import Head, Pooler, Pooling, read_classifier, read_embedder
+from radixmesh.services.worker.models import FALLBACK
+from radixmesh.services.worker.models.bert import Encoder
+from radixmesh.services.worker.pooling import Pooler, Pooling
 from radixmesh.services.worker.pools import summarize
-from radixmesh.services.worker.quantization.plan import choose_quantization, refuse_quantization
 from radixmesh.services.worker.ranks import checks
-from radixmesh.services.worker.rope import longest_context
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
 from radixmesh.startup import phase
@@ -42,45 +40,31 @@ log = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def load_engine(settings: Settings, team: Team | None = None) -> Engine:
+    built = read_model(settings, team or Team())
+    return (_load_decoder if built.design.causal else _load_encoder)(settings, built)
+
+
+@torch.inference_mode()
+def read_model(settings: Settings, team: Team) -> Built:
     # The config comes first, so that an unsupported model fails before its weights download.
-    folder = locate(settings.model_path, settings.revision, weights=False)
-    config = read_config(folder)
-    family, purpose = family_of(config, settings.model_impl)
-    causal, pooling = family in DECODERS, None
-    if family == FALLBACK or not causal:
-        kind = "transformers' modules" if causal else "an encoder"
-        refuse_quantization(settings, config, kind)
-        if settings.enable_lora:
-            raise StartupError(f"--enable-lora: adapters need one of our decoders, not {kind}")
-    if causal:
-        config = DECODERS[family].adapt(config)
-    if purpose == "classify":
-        pooling = read_classifier(folder, config, causal)
-    elif purpose == "embed" or settings.is_embedding:
-        pooling = read_embedder(folder, causal)
-    if pooling and not causal:
-        return _load_encoder(settings, config, family, pooling)
-    return _load_decoder(settings, config, family, pooling, team or Team())
-
-
-def _load_decoder(
-    settings: Settings, config: ModelConfig, family: str, pooling: Pooling | None, team: Team
-) -> Engine:
+    design = read_design(settings)
+    if not design.causal:
+        _check_encoder(settings)
     device = choose_device(settings)
-    uses_kernels = _uses_kernels(settings, device)
-    dtype = _dtype(settings, config, device, packed=family != FALLBACK)
-    if family == FALLBACK and settings.debug_tensor_dump_output_folder:
+    _uses_kernels(settings, device)
+    if design.family == FALLBACK and settings.debug_tensor_dump_output_folder:
         raise StartupError("--debug-tensor-dump-output-folder: only our families can be dumped")
-    context = _context_length(settings, longest_context(config), pooling)
-    quantization = choose_quantization(settings, config)
     with phase("load weights"):
-        weights = _weights(settings, device, dtype)
+        weights = _weights(settings, device, _dtype(settings, design, device))
         checks.same_weights(team, weights)
-        head = _decoder_head(config, weights, pooling) if pooling else None
-        # A model that pools never uses its output weights, and may have none.
-        built = config.with_values(tie_word_embeddings=True) if pooling else config
-        scope = Scope(built, weights, context, team.replica, team, quantization)
-        model = DECODERS[family].build(scope)
+        return build(design, weights, team)
+
+
+def _load_decoder(settings: Settings, built: Built) -> Engine:
+    scope, model, head = built.scope, cast(Model, built.model), built.head
+    config, context, team, weights = scope.config, scope.context, scope.team, scope.weights
+    device, dtype, pooling = weights.device, weights.dtype, built.design.pooling
+    uses_kernels = _uses_kernels(settings, device)
     checks.suits_model(team, model, scope.caches)
     kv_dtype = dtype if uses_kernels or device.type == "cuda" else torch.float32
     if settings.kv_cache_dtype != "auto":
@@ -115,13 +99,6 @@ def _load_decoder(
     return Engine(generator, info, capacity, guides, states, adapters)
 
 
-def _decoder_head(config: ModelConfig, weights: Weights, pooling: Pooling) -> Head:
-    if not pooling.labels:
-        return pooling.embed
-    score = weights.take(f"{pooling.scorer}.weight", len(pooling.labels), config.hidden_size)
-    return partial(functional.linear, weight=score.float())
-
-
 def _backend(settings: Settings, uses_kernels: bool, model: Model, pool: Pool) -> Backend:
     if not uses_kernels:
         return PlainBackend(model, pool)
@@ -133,7 +110,7 @@ def _backend(settings: Settings, uses_kernels: bool, model: Model, pool: Pool) -
         return FusedBackend(model, pool, graph_rows)
 
 
-def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling: Pooling) -> Engine:
+def _check_encoder(settings: Settings) -> None:
     for flag, given in {
         "--attention-backend triton": settings.attention_backend == "triton",
         "--cuda-graph-max-bs": settings.cuda_graph_max_bs,
@@ -153,19 +130,19 @@ def _load_encoder(settings: Settings, config: ModelConfig, family: str, pooling:
         raise StartupError(
             "--debug-tensor-dump-output-folder: only a decoder's steps can be dumped"
         )
-    device = choose_device(settings)
-    automatic = "float16" if device.type == "cuda" else "float32"
-    dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
-    with phase("load weights"):
-        weights = _weights(settings, device, dtype)
-        model = ENCODERS[family](config, weights, len(pooling.labels))
-    context = _context_length(settings, len(model.positions), pooling)
+
+
+def _load_encoder(settings: Settings, built: Built) -> Engine:
+    config, weights, pooling = built.design.config, built.scope.weights, built.design.pooling
+    assert pooling
+    assert built.head
+    model, device = cast(Encoder, built.model), weights.device
+    context = context_length(settings, built.scope.context, pooling)
     capacity = encoder_capacity(settings, context, device)
     info = _describe(settings, config, pooling, weights, context)
     log.info("%s in %s on %s", info.architecture, info.dtype, info.device)
     backend = EncoderBackend(model.forward, pooling.mode, device)
-    head = model.classify if pooling.labels else pooling.embed
-    return Engine(Pooler(backend, head, capacity.num_slots), info, capacity)
+    return Engine(Pooler(backend, built.head, capacity.num_slots), info, capacity)
 
 
 def _weights(settings: Settings, device: torch.device, dtype: torch.dtype) -> Weights:
@@ -218,22 +195,14 @@ def _uses_kernels(settings: Settings, device: torch.device) -> bool:
     return True
 
 
-def _dtype(
-    settings: Settings, config: ModelConfig, device: torch.device, packed: bool
-) -> torch.dtype:
+def _dtype(settings: Settings, design: Design, device: torch.device) -> torch.dtype:
     name: str = settings.dtype
+    config, packed = design.config, design.family != FALLBACK
+    if name == "auto" and not design.causal:
+        name = "float16" if device.type == "cuda" else "float32"
     if name == "auto" and device.type == "cpu":
         return fastest_dtype() if packed else torch.float32
     if name == "auto":
         name = "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def _context_length(settings: Settings, longest: int, pooling: Pooling | None) -> int:
-    if (settings.context_length or 0) > longest:
-        raise StartupError(
-            f"--context-length {settings.context_length} is more than the model's {longest}"
-        )
-    tuned = pooling.context_length if pooling else None
-    return settings.context_length or min(tuned or longest, longest)
