@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ from torch.nn import functional
 
 from radixmesh.kernels import reference
 from radixmesh.kernels.packed import Packed
-from radixmesh.services.worker.layers import Linear, Norm, Stack
+from radixmesh.services.worker.backends.plain_packed import integer_product
+from radixmesh.services.worker.layers import Linear, Model, Norm, Stack
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,6 @@ def _unpacked(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda x: functional.linear(x.to(weight.dtype), weight, bias).float()
 
 
-@cache
 def _packer(dtype: torch.dtype) -> Packer:
     """The packed products are private or deprecated in torch, so each has to pass a trial."""
     packer = _fbgemm if dtype == torch.float16 else _onednn
@@ -77,22 +76,18 @@ class _Packed(Linear):
     product: Product
 
 
-def _pack(linear: Linear) -> _Packed:
-    weight, bias = linear.weight, linear.bias
-    if isinstance(weight, Packed):
-        weight = weight.dequantize()
-        bias = None if bias is None else bias.float()
-    if linear.gate:
-        weight = torch.cat([weight[0::2], weight[1::2]])
-        bias = None if bias is None else torch.cat([bias[0::2], bias[1::2]])
-    return _Packed(
-        weight.to("meta"),
-        None,
-        linear.gate,
-        linear.summed,
-        origin=linear.origin,
-        product=_packer(weight.dtype)(weight, bias),
-    )
+def _pack(linear: Linear, dtype: torch.dtype, packer: Packer) -> _Packed:
+    """A quantized weight is expanded to `dtype`, unless torch can multiply it in that as it is."""
+    weight, bias, product = linear.weight, linear.bias, None
+    rows = torch.arange(len(weight)).view(-1, 2 if linear.gate else 1).T.flatten()
+    bias = None if bias is None else bias[rows]
+    if isinstance(weight, Packed) and dtype == torch.bfloat16:
+        product = integer_product(weight, rows, bias)
+    if not product:
+        weight = weight.dequantize(dtype) if isinstance(weight, Packed) else weight
+        product = packer(weight[rows] if linear.gate else weight, bias)
+    shape = torch.empty(weight.shape, dtype=dtype, device="meta")
+    return _Packed(shape, None, linear.gate, linear.summed, origin=linear.origin, product=product)
 
 
 @dataclass
@@ -103,8 +98,8 @@ class _PackedStack(Stack):
         return self.linears[index]
 
 
-def _pack_stack(stack: Stack) -> _PackedStack:
-    linears = [_pack(stack.linear(index)) for index in range(len(stack.weight))]
+def _pack_stack(stack: Stack, dtype: torch.dtype, packer: Packer) -> _PackedStack:
+    linears = [_pack(stack.linear(index), dtype, packer) for index in range(len(stack.weight))]
     return _PackedStack(torch.empty(stack.weight.shape, device="meta"), None, linears)
 
 
@@ -121,20 +116,25 @@ def _scale(norm: Norm) -> _ScaledNorm:
     return _ScaledNorm(weight, norm.eps, weight * size**0.5, torch.tensor(norm.eps * size).sqrt())
 
 
-def prepare(part: object) -> None:
+def prepare(model: Model) -> None:
     """Make a model fit for the CPU in place, layer by layer, so that memory never holds two."""
+    assert isinstance(head := model.head.weight, Tensor)
+    _prepare(model, head.dtype, _packer(head.dtype))
+
+
+def _prepare(part: object, dtype: torch.dtype, packer: Packer) -> None:
     if isinstance(part, list | tuple):
         for each in part:
-            prepare(each)
+            _prepare(each, dtype, packer)
     for name, value in getattr(part, "__dict__", {}).items():
         if isinstance(value, Linear):
-            setattr(part, name, _pack(value))
+            setattr(part, name, _pack(value, dtype, packer))
         elif isinstance(value, Stack):
-            setattr(part, name, _pack_stack(value))
+            setattr(part, name, _pack_stack(value, dtype, packer))
         elif isinstance(value, Norm):
             setattr(part, name, _scale(value))
         elif not isinstance(value, Tensor | Enum):
-            prepare(value)
+            _prepare(value, dtype, packer)
 
 
 def apply(x: Tensor, linear: Linear) -> Tensor:
