@@ -1,21 +1,16 @@
 """Checkpoints that each format's own library wrote, against what that library makes of them."""
 
-import json
 import os
 from functools import partial
 
 import pytest
 
-from radixmesh.mesh.v1.common_pb2 import Sampling
 from tests.families.trial import load
 from tests.quantization.cases import CASES
-from tests.quantization.write_checkpoints import FOLDER, WRITERS
+from tests.quantization.kept import FOLDER, KEPT, KEPT_TOLERANCE, kept_error
 from tests.ranks.crew import Crew, brief_trial
-from tests.support.driving import Job, logprob_error
-from tests.support.scheduled import Scheduled
+from tests.support.driving import logprob_error
 
-KEPT_TOLERANCE = 0.02
-"""Those libraries compute in float16."""
 DIVIDED = "fp8-blocks", "mxfp4", "compressed-fp8-blocks", "compressed-mixed"
 
 
@@ -37,26 +32,13 @@ def write(tmp_path_factory):
     return write
 
 
-def kept_error(name, engine):
-    expected = json.loads((FOLDER / name / "expected.json").read_text())
-    jobs = [Job(prompt, 1, Sampling(top_p=1, top_logprobs=20)) for prompt in expected["prompts"]]
-    Scheduled(engine).run(jobs)
-    return max(
-        abs(row[token] - logprob)
-        for row, job in zip(expected["logprobs"], jobs, strict=True)
-        for token, logprob in zip(
-            job.logprobs[0].top_ids, job.logprobs[0].top_logprobs, strict=True
-        )
-    )
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_logprobs_are_those_of_the_library(write, name):
     path, reference = write(name)
     assert logprob_error(reference, brief_trial(load(path))) < 5e-4
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", KEPT)
 def test_logprobs_are_those_that_the_library_gave(name):
     assert kept_error(name, load(FOLDER / name)) < KEPT_TOLERANCE
 

@@ -87,19 +87,18 @@ def autoawq():
     return "autoawq", write
 
 
-def auto_round(**options):
+def auto_round(layout="auto_round", **options):
     def write(source, tokenizer, out):
         from auto_round import AutoRound
 
         data = {"dataset": list(_tokens(0, 8, 64)[:, None]), "nsamples": 8, "seqlen": 64}
-        writer, twin = (
-            AutoRound(_load(source), tokenizer, iters=2, device_map="cpu", **data, **options)
-            for _ in range(2)
-        )
-        torch.manual_seed(0)
-        writer.quantize_and_save(out, format="auto_round")
-        torch.manual_seed(0)
-        return twin.quantize()[0]  # Not packed, as it has no product for some layouts on a CPU.
+
+        def tuner():
+            return AutoRound(_load(source), tokenizer, iters=2, device_map="cpu", **data, **options)
+
+        tuner().quantize_and_save(out, format=layout)
+        # Tuned again from the same seed, and not packed: some layouts have no product on a CPU.
+        return tuner().quantize()[0]
 
     return "auto-round", write
 
@@ -110,6 +109,9 @@ def modelopt(scheme):
         from modelopt.torch.export import export_hf_checkpoint
 
         model = _load(source, torch.float32)
+        for name, weight in model.named_parameters():
+            if name.endswith("proj.weight"):  # Its export and its forward break ties differently.
+                weight.data += 1e-4 * torch.randn_like(weight)
         config = getattr(quantization, scheme)
         config = quantization.update_quant_cfg_with_kv_cache_quant(
             config, quantization.FP8_KV_CFG["quant_cfg"]
@@ -121,7 +123,7 @@ def modelopt(scheme):
             if hasattr(module, "weight_quantizer"):
                 rounded = module.weight_quantizer(state[f"{name}.weight"])
                 twin.get_submodule(name).weight.copy_(rounded)
-        export_hf_checkpoint(model, dtype=torch.float16, export_dir=out)
+        export_hf_checkpoint(model, export_dir=out)
         return twin
 
     return "nvidia-modelopt", write
@@ -142,7 +144,7 @@ WRITERS = {
         },
     ),
     "auto-round-awq": auto_round(group_size=32, sym=False),
-    "auto-round-own": auto_round(bits=8, group_size=32, sym=False),
+    "auto-round-own": auto_round("auto_round:gptqmodel", group_size=32, sym=False),
     "modelopt": modelopt("FP8_DEFAULT_CFG"),
     "modelopt-rows": modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }

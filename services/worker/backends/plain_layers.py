@@ -118,7 +118,8 @@ def _scale(norm: Norm) -> _ScaledNorm:
 
 def prepare(model: Model) -> None:
     """Make a model fit for the CPU in place, layer by layer, so that memory never holds two."""
-    assert isinstance(head := model.head.weight, Tensor)
+    head = model.head.weight
+    assert isinstance(head, Tensor)
     _prepare(model, head.dtype, _packer(head.dtype))
 
 
