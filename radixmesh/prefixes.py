@@ -15,7 +15,8 @@ _TOKEN_BYTES = 4
 def scope(order: Sequence) -> bytes:
     """Sequences share cached pages only if this is equal."""
     tenant = order.tenant.encode()
-    return b"%d:%b%b" % (len(tenant), tenant, order.cache_key)
+    key = b"%d:%b%b" % (len(tenant), tenant, order.cache_key)
+    return key + order.adapter.content_id.encode() if order.HasField("adapter") else key
 
 
 def extend(

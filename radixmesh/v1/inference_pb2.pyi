@@ -155,7 +155,7 @@ class GenerateRequest(_message.Message):
     request_id: _builtins.str
     """Echoed in every response. Outside a batch, the server makes one up if it is empty."""
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """Empty, the name of the served model or of an adapter, or both as "model:adapter"."""
     text: _builtins.str
     """Encoded with the special tokens that the model's tokenizer adds, such as BOS."""
     n: _builtins.int
@@ -1529,7 +1529,7 @@ class EmbedRequest(_message.Message):
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """As in GenerateRequest."""
     truncate: _builtins.bool
     """Cut a text that is longer than the context, instead of refusing the request."""
     dimensions: _builtins.int
@@ -1623,7 +1623,7 @@ class ClassifyRequest(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """As in GenerateRequest."""
     truncate: _builtins.bool
     """Cut a text that is longer than the context, instead of refusing the request."""
     priority: _builtins.int
@@ -1726,7 +1726,7 @@ class TokenizeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """As in GenerateRequest."""
     text: _builtins.str
     add_special_tokens: _builtins.bool
     """Whether `text` gets the tokens that the tokenizer adds, such as BOS. The default is true."""
@@ -1783,7 +1783,7 @@ class DetokenizeRequest(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """As in GenerateRequest."""
     keep_special_tokens: _builtins.bool
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
@@ -1862,7 +1862,7 @@ class GetModelRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """As in GenerateRequest."""
     def __init__(
         self,
         *,
@@ -1890,15 +1890,20 @@ class Model(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
-    """Changes with the weights, their dtype or the kind of device: with what changes a seed's output."""
+    """Changes with the weights, an adapter's content, the dtype or the kind of device: with what
+    changes a seed's output.
+    """
     architecture: _builtins.str
     """Such as "LlamaForCausalLM"."""
     vocab_size: _builtins.int
     """Token ids go from 0 to one less than this."""
     hidden_size: _builtins.int
+    parent: _builtins.str
+    """Of an adapter: the name of the model that it changes."""
     weight_version: _builtins.str
     """"default", or what the last update of the weights called them."""
     @_builtins.property
@@ -1932,11 +1937,12 @@ class Model(_message.Message):
         hidden_size: _builtins.int = ...,
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
+        parent: _builtins.str = ...,
         weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "default_sampling", b"default_sampling", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "labels", b"labels", "limits", b"limits", "name", b"name", "vocab_size", b"vocab_size", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "default_sampling", b"default_sampling", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "labels", b"labels", "limits", b"limits", "name", b"name", "parent", b"parent", "vocab_size", b"vocab_size", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,11 @@ class AdminStub:
     """Starts torch's profiler in the worker of every replica."""
     StopProfile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]
     """Answers once the files are written."""
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]
+    """Answers once every replica has read and checked it. One of the same name is replaced."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]
+    """Requests that have begun keep it."""
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -59,6 +64,11 @@ class AdminAsyncStub(AdminStub):
     """Starts torch's profiler in the worker of every replica."""
     StopProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]  # type: ignore[assignment]
     """Answers once the files are written."""
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
+    """Answers once every replica has read and checked it. One of the same name is replaced."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
+    """Requests that have begun keep it."""
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -102,5 +112,28 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Profiles, _abc.Awaitable[_admin_pb2.Profiles]]:
         """Answers once the files are written."""
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
+        """Answers once every replica has read and checked it. One of the same name is replaced."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
+        """Requests that have begun keep it."""
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _admin_pb2.ListAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]: ...
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -5,6 +5,7 @@ from collections import deque
 
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.scheduler_pb2 import Stats
+from radixmesh.services.scheduler.adapters import Adapters
 from radixmesh.services.scheduler.pages import PagePool
 from radixmesh.services.scheduler.sequence import Sequence
 from radixmesh.services.scheduler.shares import Shares
@@ -42,11 +43,14 @@ class Batch:
     until the steps in flight are acknowledged. If it has not ended by then, it waits again.
     """
 
-    def __init__(self, capacity: Capacity, pool: PagePool, shares: Shares, totals: Stats) -> None:
+    def __init__(
+        self, capacity: Capacity, pool: PagePool, shares: Shares, adapters: Adapters, totals: Stats
+    ) -> None:
         self.in_flight: deque[Step] = deque()
         self.horizon = Horizon(capacity.num_pages * capacity.page_size)
         self._pool = pool
         self._shares = shares
+        self._adapters = adapters
         self._totals = totals
         self._whole_prompts = capacity.whole_prompts
         self._num_slots = capacity.num_slots
@@ -64,7 +68,7 @@ class Batch:
         """Add advancing spans to `step`, then feeding spans. At most `slots` may be held."""
         shares = self._shares
         self._begin_step(slots)
-        if may_start and (claim := shares.claim()):
+        if may_start and (claim := shares.claim()) and not self._adapters.sets_aside(claim[0]):
             self._make_way(*claim)
         # With no one left running, a preempted sequence starts again at once.
         may_start &= self._make_room(step) or not self._advancing
@@ -72,6 +76,8 @@ class Batch:
         while step.budget > 0 and (sequence := shares.next(may_start and self._free_slots() > 0)):
             if sequence in sequence.tenant.feeding:
                 may_start &= self._feed(step, sequence)
+            elif sequence.adapter and self._adapters.sets_aside(sequence):
+                continue
             elif not self._admit(step, sequence):
                 # Nobody passes it, or a large sequence would never start.
                 may_start = False
@@ -107,6 +113,8 @@ class Batch:
 
     def release(self, sequence: Sequence) -> None:
         self._pool.release(sequence)
+        if sequence.adapter:
+            self._adapters.release(sequence.adapter)
         if not sequence.ended:
             self._shares.enqueue(sequence)
 
@@ -248,6 +256,8 @@ class Batch:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
             self._totals.cached_tokens += sequence.cached_tokens
         self._shares.start(sequence)
+        if sequence.adapter:
+            self._adapters.admit(sequence, sequence.adapter, step)
         step.admit(sequence, pages, self._page_indices)
         self._feed(step, sequence)
         return True

@@ -8,6 +8,7 @@ from radixmesh.links import SUSPECT_AFTER
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Prepared, Result
+from radixmesh.services.scheduler.adapters import Adapters
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
 from radixmesh.services.scheduler.companions import CompanionPool, Kind
@@ -67,7 +68,8 @@ class Scheduler:
         self._pool = _make_pool(settings, capacity)
         policy = make_policy(settings.schedule_policy, self._pool.find_prefix, settings.random_seed)
         self._shares = Shares(policy, capacity.num_pages, capacity.page_size, self._pool.weigh)
-        self._batch = Batch(capacity, self._pool, self._shares, self.totals)
+        self.adapters = Adapters(capacity, self._shares, self.preparations, self.totals)
+        self._batch = Batch(capacity, self._pool, self._shares, self.adapters, self.totals)
         self._lessons = lessons or Lessons()
         self._trials = Trials()
         self._pacer = Pacer(not settings.disable_overlap_schedule, model.device == "cpu")
@@ -94,6 +96,8 @@ class Scheduler:
         sequence.arrived_at = now
         self._live += 1
         self._shares.join(sequence, order.tenant, weight)
+        if order.HasField("adapter"):
+            self.adapters.join(sequence, order)
         if order.HasField("seconds_left"):
             deadline = self._deadlines[sequence] = now + order.seconds_left
             self._next_expiry = min(self._next_expiry, deadline)
@@ -108,6 +112,10 @@ class Scheduler:
             self._enqueue(sequence, order.interruptions)
 
     def take_prepared(self, prepared: Prepared) -> None:
+        if prepared.id in self.adapters.reading:
+            for sequence in self.adapters.take_read(prepared):
+                self._end(sequence, pb.END_REASON_ADAPTER_FAILED, prepared.error)
+            return
         sequence, interruptions = self.preparations.finish(prepared)
         if sequence.ended:
             return
@@ -140,7 +148,7 @@ class Scheduler:
 
     def stats(self) -> pb.Stats:
         preparing = sum(not sequence.ended for sequence, _ in self.preparations.pending.values())
-        waiting = self._shares.waiting + len(self._trials.waiting) + preparing
+        waiting = self._shares.waiting + len(self._trials.waiting) + preparing + self.adapters.aside
         stats = pb.Stats(
             running=self._live - waiting,
             waiting=waiting,
@@ -150,8 +158,8 @@ class Scheduler:
         stats.MergeFrom(self.totals)
         return stats
 
-    def count_running(self, client: Client) -> int:
-        return sum(each.client is client and not each.ended for each in self._batch.holders())
+    def running(self, client: Client) -> list[Sequence]:
+        return [each for each in self._batch.holders() if each.client is client and not each.ended]
 
     def tenants(self) -> Mapping[str, Tenant]:
         return self._shares.tenants
@@ -193,7 +201,10 @@ class Scheduler:
             self._tell(alone, pb.END_REASON_CRASHED, _CRASHED)
         else:
             suspects = self._batch.holders()
-        for sequence, interruptions in self.preparations.pending.values():
+        for sequence, interruptions in (
+            *self.preparations.pending.values(),
+            *self.adapters.unread(),
+        ):
             if interruptions + 1 >= MOST_INTERRUPTIONS and not sequence.ended:
                 self._tell(sequence, pb.END_REASON_CRASHED, _UNPREPARED)
             suspects.append(sequence)
@@ -219,12 +230,14 @@ class Scheduler:
         return has_room and now >= self._pacer.hold_until and not self._flush_due
 
     def plan(self, now: float) -> Plan | None:
+        if self.adapters.changed:
+            self.adapters.arrange()
         if not self._live or not self.may_plan(now):
             return None
         in_flight = self._batch.in_flight
         step = self._fill(now)
         if not step.size:
-            return None
+            return self.plan(now) if self.adapters.changed else None
         if self._rested and not in_flight and step.budget > 0:
             self._pacer.gather(step.size, now)
         step.follows_rest, self._rested = self._rested, False
@@ -272,7 +285,7 @@ class Scheduler:
 
     def _is_full(self, tenant: str, weight: float) -> bool:
         # Sequences for which a slot is free are only passing through the queue.
-        waiting = self._shares.waiting + len(self.preparations.pending)
+        waiting = self._shares.waiting + len(self.preparations.pending) + self.adapters.aside
         if waiting < self._max_queued + len(self._pool.free_slots):
             return False
         places = self._max_queued + self._capacity.num_slots
@@ -282,6 +295,8 @@ class Scheduler:
         trials, suspect = self._trials, None
         if trials.current or trials.waiting:
             suspect = trials.due()
+            if suspect and not self.adapters.has_seated(suspect):
+                suspect = None
         size = (self._lessons.alone if suspect else self._lessons.together).at(now)
         step = Step(self._next_step, min(size, self._capacity.max_feed_tokens), now)
         if not suspect or suspect is trials.current:
@@ -370,6 +385,8 @@ class Scheduler:
             self._batch.in_flight[-1].forgets.append(sequence.guide_id)
         elif sequence.guide_id:
             self.preparations.forget([sequence.guide_id])
+        if sequence.adapter:
+            self.adapters.leave(sequence, sequence.adapter)
         self._shares.leave(sequence)
         self._live -= 1
         if not self._live:

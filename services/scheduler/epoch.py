@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from radixmesh import tracing
 from radixmesh.links import Inbox, Outbox, in_slices, until_first_ends
@@ -14,6 +15,7 @@ from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.scheduler_pb2 import Orders, Updates
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plans, Results
 from radixmesh.metrics import PATIENCE_SECONDS, Page, process
+from radixmesh.services.scheduler.adapters import ADAPTER_COMMANDS
 from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.errands import FOR_WORKER, Errands
 from radixmesh.services.scheduler.faults import Lessons
@@ -28,6 +30,10 @@ log = logging.getLogger(__name__)
 _TIMER_SECONDS = 0.001
 # Steps go on while a larger frame is taken in.
 _SUBMITS_AT_ONCE = 128
+
+
+def _reply(outbox: Outbox[Updates], reply: pb.Reply) -> None:
+    outbox.put(Updates(replies=[reply]))
 
 
 class Epoch:
@@ -125,6 +131,8 @@ class Epoch:
                     listings.put_nowait(command.id)
                 elif command.kind in FOR_WORKER:
                     self._errands.send(command, self._clients[client])
+                elif command.kind in ADAPTER_COMMANDS:
+                    core.adapters.execute(command, partial(_reply, self._clients[client]))
                 elif command.kind == pb.COMMAND_KIND_REPORT:
                     report = self._reporter.report(client, len(self._clients), arrived)
                     reply = pb.Reply(id=command.id, report=report)

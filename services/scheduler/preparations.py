@@ -13,13 +13,14 @@ class Preparations:
         """What the worker has not been told yet."""
         self.pending: dict[int, tuple[Sequence, int]] = {}
         """By guide id, with its interruptions. One that has ended stays until it is answered."""
-        self._ids = count(1)
+        self.ids = count(1)
+        """Adapters take theirs from here, too."""
 
     def begin(self, sequence: Sequence, order: pb.Sequence) -> None:
         frame, guide = Plans(), order.guide
         reads_prompt = guide.HasField("no_repeat") or guide.processors
         preparation = frame.preparations.add(
-            id=next(self._ids),
+            id=next(self.ids),
             guide=guide,
             prompt=order.prompt if reads_prompt and not order.prompt_embeddings else b"",
             output=order.output,

@@ -23,6 +23,8 @@ _COUNTERS = {
     "forced_tokens": "Output tokens that a grammar or a thinking budget left no choice about.",
     "guide_seconds": "Time that the worker's host spent on grammars and processors.",
     "preemptions": "Sequences that gave up their pages, to be computed again.",
+    "adapter_reads": "Adapters that the worker read into its host's memory.",
+    "adapter_loads": "Adapters that were copied to the device.",
     "device_busy_seconds": "Time that the device spent on steps.",
     "device_idle_seconds": "Time that the device waited between steps while there was work.",
     "scheduler_seconds": "Time spent planning steps and applying their results.",
@@ -58,13 +60,16 @@ class Reporter:
 
     def report(self, client: Client, links: int, now: float) -> pb.Report:
         stats, size = self._core.stats(), self._capacity.page_size
-        running = self._core.count_running(client)
+        running = self._core.running(client)
+        waiting = set(client.sequences.values()).difference(running)
         then, before = self._recent[max(len(self._recent) - 2, 0)]
         oldest = self._recent[0][1]
         told, self._told_evictions = self._told_evictions, stats.evicted_pages
         return pb.Report(
-            running=running,
-            waiting=len(client.sequences) - running,
+            running=len(running),
+            waiting=len(waiting),
+            running_adapters={each.adapter.key[1] for each in running if each.adapter},
+            waiting_adapters={each.adapter.key[1] for each in waiting if each.adapter},
             evicted_tokens=(stats.evicted_pages - told) * size,
             links=links,
             held_window_tokens=stats.held_window_pages * size,
@@ -104,6 +109,9 @@ class Reporter:
             for state, rows in {"cached": stats.snapshots, "free": free}.items():
                 help = "The pool for snapshots of states."
                 page.gauge("radixmesh_snapshots", help, rows, state=state)
+        if capacity.num_adapter_slots:
+            for place, count in self._core.adapters.count().items():
+                page.gauge("radixmesh_adapters", "That the worker holds.", count, place=place)
 
     def _usage(self, stats: pb.Stats) -> float:
         """Of the fuller pool."""

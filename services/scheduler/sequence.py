@@ -10,6 +10,7 @@ from radixmesh.prefixes import scope
 from radixmesh.services.scheduler.extras import Extras
 
 if TYPE_CHECKING:
+    from radixmesh.services.scheduler.adapters import Adapter
     from radixmesh.services.scheduler.shares import Tenant
 
 
@@ -43,6 +44,7 @@ class Sequence:
     """Its tokens are its whole state; a slot and pages only save recomputing them."""
 
     __slots__ = (
+        "adapter",
         "advance_span",
         "arrived_at",
         "cache_key",
@@ -65,6 +67,7 @@ class Sequence:
         "sampling",
         "slot",
         "started",
+        "stood_aside",
         "stop_ids",
         "tenant",
         "tokens",
@@ -92,6 +95,9 @@ class Sequence:
         self.arrived_at = self.queue_seconds = 0.0
         # Set once the worker has prepared its guide, if it has one.
         self.guide_id = self.forced_before = 0
+        self.adapter: Adapter | None = None
+        # Whether it has let others pass, as its adapter was not on the device.
+        self.stood_aside = False
         # Whether one step may advance it by several tokens.
         self.jumps = False
         self.preemptions = 0

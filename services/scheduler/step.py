@@ -52,12 +52,17 @@ class Step:
         admission.sampling.CopyFrom(sequence.sampling)
         if sequence.guide_id:
             admission.guide_id = sequence.guide_id
+        if sequence.adapter:
+            admission.adapter_slot = sequence.adapter.slot
         if sequence.extras:
             sequence.extras.describe(admission.extras, sequence.tokens)
         writes = array("i", (slot,)) * (3 * len(pages))
         writes[1::3] = indices[: len(pages)]
         writes[2::3] = pages
         self._page_writes += writes
+
+    def load_adapter(self, slot: int, id: int) -> None:
+        self._plan.adapter_loads.add(adapter_slot=slot, id=id)
 
     def write_pages(self, writes: list[int]) -> None:
         self._page_writes.fromlist(writes)

@@ -57,7 +57,7 @@ def _heaviest_subtree_first(waiters: list[Sequence], find_prefix: FindPrefix) ->
 
 
 class WaitingQueue:
-    """Preempted sequences go first, then the rest in the policy's order."""
+    """Those that were preempted or stood aside go first, then the rest in the policy's order."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -73,7 +73,8 @@ class WaitingQueue:
         return len(self._preempted) + len(self._arrived)
 
     def add(self, sequence: Sequence) -> None:
-        (self._preempted if sequence.preemptions else self._arrived)[sequence] = None
+        was_first = sequence.preemptions or sequence.stood_aside
+        (self._preempted if was_first else self._arrived)[sequence] = None
         self._changed = True
 
     def remove(self, sequence: Sequence, started: bool) -> bool:

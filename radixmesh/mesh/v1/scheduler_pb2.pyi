@@ -46,6 +46,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """It makes a service fail, even alone."""
     END_REASON_GUIDE_FAILED: _EndReason.ValueType  # 9
     """Its grammar or one of its processors could not go on."""
+    END_REASON_ADAPTER_FAILED: _EndReason.ValueType  # 10
+    """The worker cannot read its adapter, or finds other content."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -68,6 +70,8 @@ END_REASON_CRASHED: EndReason.ValueType  # 8
 """It makes a service fail, even alone."""
 END_REASON_GUIDE_FAILED: EndReason.ValueType  # 9
 """Its grammar or one of its processors could not go on."""
+END_REASON_ADAPTER_FAILED: EndReason.ValueType  # 10
+"""The worker cannot read its adapter, or finds other content."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 class _CommandKind:
@@ -94,6 +98,12 @@ class _CommandKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CommandKi
     """Refused while a sequence runs or waits. Otherwise there is no reply: the worker takes no more
     plans, makes the change and ends the epoch. Its next greeting has the outcome.
     """
+    COMMAND_KIND_READ_ADAPTER: _CommandKind.ValueType  # 30
+    """Has the worker read and check the one adapter's files as they are now. Later commands may be
+    answered first.
+    """
+    COMMAND_KIND_EXPECT_ADAPTERS: _CommandKind.ValueType  # 31
+    """Tells all that are loaded: which are pinned, and which to read ahead as far as there is room."""
 
 class CommandKind(_CommandKind, metaclass=_CommandKindEnumTypeWrapper): ...
 
@@ -115,6 +125,12 @@ COMMAND_KIND_HOLD: CommandKind.ValueType  # 21
 """Refused while a sequence runs or waits. Otherwise there is no reply: the worker takes no more
 plans, makes the change and ends the epoch. Its next greeting has the outcome.
 """
+COMMAND_KIND_READ_ADAPTER: CommandKind.ValueType  # 30
+"""Has the worker read and check the one adapter's files as they are now. Later commands may be
+answered first.
+"""
+COMMAND_KIND_EXPECT_ADAPTERS: CommandKind.ValueType  # 31
+"""Tells all that are loaded: which are pinned, and which to read ahead as far as there is room."""
 Global___CommandKind: _TypeAlias = CommandKind  # noqa: Y015
 
 @_typing.final
@@ -206,6 +222,7 @@ class Sequence(_message.Message):
     CONTINUED_FIELD_NUMBER: _builtins.int
     INTERRUPTIONS_FIELD_NUMBER: _builtins.int
     GUIDE_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and never used twice on a link."""
@@ -263,6 +280,10 @@ class Sequence(_message.Message):
 
     @_builtins.property
     def guide(self) -> _common_pb2.Guide: ...
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """Its content is part of the cache key. The replica reads it if it does not hold it."""
+
     def __init__(
         self,
         *,
@@ -285,11 +306,12 @@ class Sequence(_message.Message):
         continued: _builtins.bool = ...,
         interruptions: _builtins.int = ...,
         guide: _common_pb2.Guide | None = ...,
+        adapter: Global___Adapter | None = ...,
         trace: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "adapter", b"adapter", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "cache_key", b"cache_key", "continued", b"continued", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "trace", b"trace", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start", "_prompt_logprobs_start", b"_prompt_logprobs_start", "_seconds_left", b"_seconds_left", "adapter", b"adapter", "cache_key", b"cache_key", "continued", b"continued", "guide", b"guide", "hidden_states_start", b"hidden_states_start", "id", b"id", "interruptions", b"interruptions", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_embeddings", b"prompt_embeddings", "prompt_logprobs_start", b"prompt_logprobs_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "seconds_left", b"seconds_left", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "trace", b"trace", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hidden_states_start: _TypeAlias = _typing.Literal["hidden_states_start"]  # noqa: Y015
     _WhichOneofArgType__hidden_states_start: _TypeAlias = _typing.Literal["_hidden_states_start", b"_hidden_states_start"]  # noqa: Y015
@@ -305,6 +327,35 @@ class Sequence(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
 
 Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """A LoRA adapter. Only gateways know names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    CONTENT_ID_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """These two are as in AdapterFiles."""
+    content_id: _builtins.str
+    pinned: _builtins.bool
+    """In a command: once it is on the device, it stays."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        content_id: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_id", b"content_id", "path", b"path", "pinned", b"pinned"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -435,6 +486,7 @@ class Command(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     HOLDING_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Echoed by the reply."""
     kind: Global___CommandKind.ValueType
@@ -446,6 +498,8 @@ class Command(_message.Message):
     def holding(self) -> _weights_pb2.Holding:
         """With COMMAND_KIND_CHECK_WEIGHTS and COMMAND_KIND_HOLD."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     def __init__(
         self,
         *,
@@ -453,10 +507,11 @@ class Command(_message.Message):
         kind: Global___CommandKind.ValueType = ...,
         profile: Global___Profile | None = ...,
         holding: _weights_pb2.Holding | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holding", b"holding", "id", b"id", "kind", b"kind", "profile", b"profile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "holding", b"holding", "id", b"id", "kind", b"kind", "profile", b"profile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -513,11 +568,14 @@ class Reply(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    CONTENT_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     error: _builtins.str
     """Why the command was refused; empty if it was carried out."""
     path: _builtins.str
     """Of a profile, on the worker's machine."""
+    content_id: _builtins.str
+    """Of an adapter that was read."""
     @_builtins.property
     def stats(self) -> Global___Stats: ...
     @_builtins.property
@@ -538,10 +596,11 @@ class Reply(_message.Message):
         report: Global___Report | None = ...,
         path: _builtins.str = ...,
         weights: _weights_pb2.Version | None = ...,
+        content_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes", "report", b"report", "stats", b"stats", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "report", b"report", "stats", b"stats", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_id", b"content_id", "error", b"error", "id", b"id", "path", b"path", "prefixes", b"prefixes", "report", b"report", "stats", b"stats", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +621,8 @@ class Report(_message.Message):
     RECENT_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     RECENT_FED_TOKENS_FIELD_NUMBER: _builtins.int
     HELD_WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    RUNNING_ADAPTERS_FIELD_NUMBER: _builtins.int
+    WAITING_ADAPTERS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Of the link that asked."""
     waiting: _builtins.int
@@ -576,6 +637,12 @@ class Report(_message.Message):
     """In about the last ten seconds."""
     recent_fed_tokens: _builtins.int
     held_window_tokens: _builtins.int
+    @_builtins.property
+    def running_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Content ids of the adapters of the asking link's sequences."""
+
+    @_builtins.property
+    def waiting_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -588,10 +655,12 @@ class Report(_message.Message):
         recent_cached_tokens: _builtins.int = ...,
         recent_fed_tokens: _builtins.int = ...,
         held_window_tokens: _builtins.int = ...,
+        running_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        waiting_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "held_window_tokens", b"held_window_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted_tokens", b"evicted_tokens", "held_tokens", b"held_tokens", "held_window_tokens", b"held_window_tokens", "links", b"links", "recent_cached_tokens", b"recent_cached_tokens", "recent_fed_tokens", b"recent_fed_tokens", "running", b"running", "running_adapters", b"running_adapters", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "waiting_adapters", b"waiting_adapters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -649,6 +718,8 @@ class Stats(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     GUIDE_SECONDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_READS_FIELD_NUMBER: _builtins.int
+    ADAPTER_LOADS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     free_pages: _builtins.int
@@ -679,6 +750,9 @@ class Stats(_message.Message):
     """Of generated_tokens."""
     guide_seconds: _builtins.float
     """Time that the worker's host spent on guides, mostly while the device ran."""
+    adapter_reads: _builtins.int
+    """How often an adapter was read into host memory, and copied to the device."""
+    adapter_loads: _builtins.int
     def __init__(
         self,
         *,
@@ -703,10 +777,12 @@ class Stats(_message.Message):
         snapshots: _builtins.int = ...,
         forced_tokens: _builtins.int = ...,
         guide_seconds: _builtins.float = ...,
+        adapter_reads: _builtins.int = ...,
+        adapter_loads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "evictable_window_pages", b"evictable_window_pages", "evicted_pages", b"evicted_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "held_window_pages", b"held_window_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "snapshots", b"snapshots", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_loads", b"adapter_loads", "adapter_reads", b"adapter_reads", "cached_tokens", b"cached_tokens", "cancellations", b"cancellations", "device_busy_seconds", b"device_busy_seconds", "device_idle_seconds", b"device_idle_seconds", "evictable_pages", b"evictable_pages", "evictable_window_pages", b"evictable_window_pages", "evicted_pages", b"evicted_pages", "fed_tokens", b"fed_tokens", "forced_tokens", b"forced_tokens", "free_pages", b"free_pages", "generated_tokens", b"generated_tokens", "guide_seconds", b"guide_seconds", "held_pages", b"held_pages", "held_window_pages", b"held_window_pages", "preemptions", b"preemptions", "running", b"running", "scheduler_seconds", b"scheduler_seconds", "snapshots", b"snapshots", "steps", b"steps", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
