@@ -103,7 +103,7 @@ def _matmul(
             )
             w = unpack(w, scale, zero, KIND, v.dtype)
             y = tl.dot(w, v.T, y, "ieee")
-        elif GROUPS > 1:
+        elif scale is not None:
             y += tl.dot(w, v.T).to(tl.float32) * scale.reshape(BLOCK_N, 1).to(tl.float32)
         else:
             y = y + tl.dot(w, v.T).to(tl.float32) if KIND == INT8 else tl.dot(w, v.T, y)

@@ -4,7 +4,7 @@ Only bit operations and products are used, so GPUs without FP8 instructions run 
 """
 
 # Triton builds tuples by adding to them, and takes no annotations on its variables.
-# mypy: disable-error-code="assignment, var-annotated"
+# mypy: disable-error-code="assignment, misc, var-annotated"
 
 import triton
 import triton.language as tl
@@ -44,13 +44,13 @@ def _pair_program(kind, brain, shifted, scaled):
     and a float keeps its bits and so becomes tiny. $3 is then added, and $4 multiplies.
     """
 
-    def both(bfloat16, float16):
+    def both(bfloat16: int, float16: int) -> int:
         return (bfloat16 if brain else float16) * 0x10001
 
-    def times(factor):
+    def times(factor: int | str) -> str:
         return f"mov.b32 t, {factor}; mov.b32 u, 0x80008000; {fma} w, w, t, u;"
 
-    def plus(term):
+    def plus(term: int | str) -> str:
         return f"mov.b32 u, {term}; mov.b32 t, {both(0x3F80, 0x3C00)}; {fma} w, w, t, u;"
 
     fma = "fma.rn.bf16x2" if brain else "fma.rn.f16x2"

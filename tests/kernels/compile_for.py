@@ -40,12 +40,15 @@ def main():
         latent_hopper,
         masks,
         matmul,
+        packed_matmul,
+        packed_matvec,
         recurrence_chunks,
         rotary,
         routing,
         sampling,
     )
     from radixmesh.kernels.mixtures import Activation, Choice, Routes
+    from radixmesh.kernels.packed import Kind, Packed
     from radixmesh.kernels.recurrence import Operands
     from radixmesh.kernels.spans import Chunks, Spans
 
@@ -82,6 +85,11 @@ def main():
         state, shifts = empty(1, 64, 128, key).float(), empty(64, decays).float()
         operands = Operands(*rows, state, sinks, shifts, skips)
         recurrence_chunks.advance_chunks(operands, spans, spans.chunks)
+    for kind in Kind.FP8, Kind.INT4:
+        codes, x = empty(8192, 1024 // kind.per_byte, dtype=kind.dtype), empty(1000, 1024)
+        weight = Packed(kind, codes, empty(8192, 8), None, 128, 1024)
+        packed_matvec.matvec(x[:1], x[:1], weight, None)
+        packed_matmul.matmul(x, x, weight, None, packed_matmul.choose_tiling(1000, weight, x))
 
 
 if __name__ == "__main__":

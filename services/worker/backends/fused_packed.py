@@ -24,16 +24,16 @@ EXPANDED_ROWS = 1024
 """From this many, unpacking a matrix once costs less than unpacking it for each tile of rows."""
 
 
-def rounds(rows: float, weight: Packed) -> bool:
-    """Whether the product runs on 8-bit tensor cores."""
+def rounds(x: Tensor, weight: Packed, rows: float | None = None) -> bool:
+    """Whether the product runs on 8-bit tensor cores. `rows` are those for each expert."""
     fit = weight.kind is Kind.INT8 or (weight.kind is Kind.FP8 and (GENERATION >= 9 or INTERPRETED))
     wanted = weight.rounds_inputs and weight.zeros is None and weight.order is None
-    return fit and wanted and rows > ROUNDED_ROWS
+    return fit and wanted and x.itemsize == 2 and (rows or len(x)) > ROUNDED_ROWS
 
 
 def unpacked(x: Tensor, weight: Tensor | Packed) -> tuple[Tensor, Tensor | Packed]:
     """The same product with a plain matrix, where there are so many rows that this is faster."""
-    if not isinstance(weight, Packed) or len(x) < EXPANDED_ROWS or rounds(len(x), weight):
+    if not isinstance(weight, Packed) or len(x) < EXPANDED_ROWS or rounds(x, weight):
         return x, weight
     x = _ordered(x, weight)
     return x, expand(weight, x)
@@ -41,14 +41,14 @@ def unpacked(x: Tensor, weight: Tensor | Packed) -> tuple[Tensor, Tensor | Packe
 
 def takes_norm(stream: Residual, weight: Packed) -> bool:
     """Whether `project` saves a kernel."""
-    rows = len(stream.value)
-    return rounds(rows, weight) or (rows == 1 and stream.pending is None and weight.order is None)
+    x = stream.value
+    return rounds(x, weight) or (len(x) == 1 and stream.pending is None and weight.order is None)
 
 
 def project(stream: Residual, norm: Norm, linear: Linear, weight: Packed) -> Tensor:
     x = stream.value
     shape = len(x), linear.outputs
-    if rounds(len(x), weight):
+    if rounds(x, weight):
         rounded, pending, stream.pending = Rounded.empty(x, weight.kind.dtype), stream.pending, None
         rowwise.add_norm(rounded.codes, x, pending, norm.weight, norm.eps, rounded.scales)
         return _multiply(x.new_empty(shape), rounded, linear, weight)
@@ -59,7 +59,7 @@ def project(stream: Residual, norm: Norm, linear: Linear, weight: Packed) -> Ten
 def apply(out: Tensor, x: Tensor, linear: Linear, weight: Packed) -> Tensor:
     if len(x) == 1:
         return matvec(out, _ordered(x, weight), weight, linear.bias, _gate(linear))
-    return _multiply(out, _prepared(x, len(x), weight), linear, weight)
+    return _multiply(out, _prepared(x, weight), linear, weight)
 
 
 def accumulate(stream: Residual, x: Tensor, linear: Linear, weight: Packed) -> None:
@@ -68,7 +68,7 @@ def accumulate(stream: Residual, x: Tensor, linear: Linear, weight: Packed) -> N
         return
     if stream.pending is not None:
         stream.value.copy_(stream.total())
-    stream.pending = _multiply(x, _prepared(x, len(x), weight), linear, weight, in_parts=True)
+    stream.pending = _multiply(x, _prepared(x, weight), linear, weight, in_parts=True)
 
 
 def _multiply(
@@ -105,8 +105,8 @@ def _ordered(x: Tensor, weight: Packed) -> Tensor:
     return x if weight.order is None else x.index_select(1, weight.order)
 
 
-def _prepared(x: Tensor, rows: float, weight: Packed) -> Tensor | Rounded:
-    return round_rows(x, weight.kind.dtype) if rounds(rows, weight) else _ordered(x, weight)
+def _prepared(x: Tensor, weight: Packed) -> Tensor | Rounded:
+    return round_rows(x, weight.kind.dtype) if rounds(x, weight) else _ordered(x, weight)
 
 
 def mix(out: Tensor, routes: Routes, experts: Experts, add: bool, sort: bool) -> Tensor:
@@ -128,7 +128,7 @@ def mix(out: Tensor, routes: Routes, experts: Experts, add: bool, sort: bool) ->
             x = x.repeat_interleave(pairs // len(x), 0).gather(1, weight.order[chosen].long())
         if not order:
             return matvec(y, x, weight, stack.bias, activation, routes=routes, first=held.start)
-        inputs = round_rows(x, weight.kind.dtype) if rounds(share, weight) else x
+        inputs = round_rows(x, weight.kind.dtype) if rounds(x, weight, share) else x
         tiling = choose_tiling(1.5 * share, weight, inputs)
         return matmul(y, inputs, weight, stack.bias, tiling, activation, routes, order)
 
