@@ -17,6 +17,9 @@ def linear_modules(model):
         for name, module in model.named_modules()
         if type(module) is torch.nn.Linear
         and not name.endswith(("lm_head", "kv_b_proj", "router", ".gate", "latent_proj"))
+        and not (
+            name.endswith("out_proj") and model.config.model_type != "qwen3_next"
+        )  # PEFT refuses.
     ]
 
 

@@ -1,15 +1,117 @@
 """Mixed batches against PEFT: in plain torch, and on a GPU through kernels and graphs."""
 
+import os
+from functools import partial
+
 import pytest
+import torch
 
-from tests.families import CASES
+from radixmesh.arrays import pack
+from radixmesh.services.worker.parts.matrix import Matrix
+from radixmesh.services.worker.quantization.recipes import RECIPES
+from tests.families import CASES, other
+from tests.families.tiny import VOCABULARY
 from tests.families.trial import load
-from tests.lora.mixing import LORA, check, mixed_trial, write_three
+from tests.lora.mixing import LORA, SLOTS, check, linear_modules, mixed_trial, write_three
+from tests.ranks.crew import Crew
+from tests.support.driving import logprob_error, make_plans, shared_prefix_jobs
+from tests.support.lora import prepare, run_adapted, write_adapter
 
-NAMES = ["llama", "phi3", "gemma3"]
+NAMES = "llama", "phi3", "gemma3", "minicpm", "deepseek_v3", "falcon_h1", "kimi_linear"
+if "THOROUGH" in os.environ:  # Two references are other families, whose modules have other names.
+    NAMES = sorted(CASES.keys() - other.CASES - {"internlm2", "grok1"})
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llama")
+    return path, write_three(CASES["llama"](path), path)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_mixed_batch_matches_peft(tmp_path, name):
     models = write_three(CASES[name](tmp_path), tmp_path)
     check(models, mixed_trial(tmp_path, load(tmp_path, **LORA)))
+
+
+def test_through_the_kernels(llama):
+    path, models = llama
+    engine = load(path, attention_backend="triton", **LORA)
+    check(models, mixed_trial(path, engine, lengths=(2, 1, 1, 2), steps=1))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_bfloat16_is_nearer_to_its_adapter_than_to_any_other(llama):
+    path, models = llama
+    jobs = mixed_trial(path, load(path, dtype="bfloat16", **LORA))
+    for slot, job in zip(SLOTS, jobs, strict=True):
+        errors = {model: logprob_error(model, [job]) for model in models}
+        assert errors.pop(models[slot]) < min(0.25, min(errors.values()) / 2)
+
+
+def test_over_quantized_weights(tmp_path):
+    model = CASES["llama"](tmp_path)
+    for name in linear_modules(model):
+        weight = model.get_submodule(name).weight
+        weight.copy_(RECIPES["int8wo"].apply(Matrix.of(name, weight)).values(weight.device))
+    models = write_three(model, tmp_path)
+    check(models, mixed_trial(tmp_path, load(tmp_path, torchao_config="int8wo", **LORA)))
+
+
+def trial_and_refusal(path, engine):
+    return mixed_trial(path, engine), prepare(engine, 9, path / "absent").error
+
+
+def test_two_ranks(llama):
+    (path, models), crew = llama, Crew()
+    try:
+        [(jobs, error)] = crew.run(path, partial(trial_and_refusal, path), tp_size=2, **LORA)
+    finally:
+        crew.dismiss()
+    check(models, jobs)
+    assert "there is no folder" in error
+
+
+def test_a_slot_takes_a_smaller_adapter_and_keeps_it_once_forgotten(llama):
+    path, models = llama
+    mixed_trial(path, engine := load(path, **LORA))
+    for loads in [(2, 3)], []:
+        jobs = run_adapted(engine, shared_prefix_jobs(VOCABULARY, [(0, 6)], 2), [2], loads)
+        assert logprob_error(models[3], jobs) < 5e-4
+        engine.adapters.forget([3])
+        assert not prepare(engine, 4, path / "1").error
+
+
+@torch.inference_mode()
+def test_prompt_logprobs_follow_an_adapter_of_the_head(llama):
+    path, models = llama
+    mixed_trial(path, engine := load(path, **LORA))
+    jobs = shared_prefix_jobs(VOCABULARY, [(0, 5), (0, 7), (0, 4)], 1)
+    [(plan, _)] = make_plans(engine.capacity, jobs)
+    for admission, job, slot in zip(plan.admissions, jobs, [1, 3, 0], strict=True):
+        admission.adapter_slot, extras = slot, admission.extras
+        extras.tokens, extras.prompt_length = pack(job.prompt), len(job.prompt)
+        extras.prompt_logprobs_start = 1
+    engine.launch(plan)
+    while not (results := engine.collect()):
+        pass
+    for readout, job, slot in zip(results[0].readouts, jobs, [1, 3, 0], strict=True):
+        ids = torch.tensor([job.prompt])
+        expected = models[slot](ids).logits[0, :-1].log_softmax(1).gather(1, ids.T[1:])[:, 0]
+        got = torch.tensor([entry.logprob for entry in readout.prompt_logprobs])
+        torch.testing.assert_close(got, expected, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "falcon_h1"])
+def test_an_overflow_harms_no_other_request(tmp_path, name):
+    """Neither one beside it, nor one that gets its pages and its slot afterwards."""
+    model = CASES[name](tmp_path)
+    write_adapter(model, tmp_path / "huge", deviation=1e18, target_modules=linear_modules(model))
+    engine = load(tmp_path, **LORA)
+    assert not prepare(engine, 1, tmp_path / "huge").error
+    jobs = shared_prefix_jobs(VOCABULARY, [(0, 9), (0, 5), (0, 12)], 4)
+    jobs[0].sampling.temperature = 1
+    run_adapted(engine, jobs, [1, 0, 1], [(1, 1)])
+    assert all(0 <= token < VOCABULARY for job in jobs for token in job.tokens)
+    later = run_adapted(engine, shared_prefix_jobs(VOCABULARY, [(0, 2), (0, 5)], 2, 1), [0, 0])
+    assert logprob_error(model, [jobs[1], *later]) < 5e-4

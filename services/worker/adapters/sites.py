@@ -96,10 +96,10 @@ class Sites:
     def arrange(self, adapter: Adapter) -> Image:
         """Check it against the model. Any thread may call this."""
         changes = {_bare(module): change for module, change in adapter.changes.items()}
-        for module, change in adapter.changes.items():
-            self._check(module, change)
         for module, table in adapter.copies.items():
             self._check_copy(module, table)
+        for module, change in adapter.changes.items():
+            self._check(module, change)
         blocks = _blocks(max(len(change.a) for change in changes.values()))
         memory, used = self.memory, np.zeros(self.used.shape[1], np.int32)
         values = torch.zeros(blocks, memory.shape[2], dtype=memory.dtype, pin_memory=memory.is_cuda)
@@ -171,7 +171,8 @@ def _blocks(rank: int) -> int:
 
 
 def _bare(module: str) -> str:
-    """A model may have been trained without its head, or beside a vision tower."""
+    """A name that is the same in a checkpoint and in transformers, with or without a wrapper."""
+    module = module.replace(".block_sparse_moe.", ".mlp.").replace(".forget_gate.", ".")
     return re.sub(r"^((model|language_model|backbone)\.)*", "", module)
 
 
