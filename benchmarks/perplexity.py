@@ -40,7 +40,9 @@ _pack = plain_layers._pack
 
 def _rounded(x: Tensor, kind: Kind) -> Tensor:
     scales = x.abs().amax(1, keepdim=True).clamp(min=1e-12) / (448 if kind is Kind.FP8 else 127)
-    return ((x / scales).to(kind.dtype).float() if kind is Kind.FP8 else (x / scales).round()) * scales
+    return (
+        (x / scales).to(kind.dtype).float() if kind is Kind.FP8 else (x / scales).round()
+    ) * scales
 
 
 def _pack_rounding(linear: Linear, *rest: Any) -> Linear:
@@ -67,7 +69,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
     arguments = parser.parse_args()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(arguments.model, None, weights=False))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        locate(arguments.model, None, weights=False)
+    )
     reference = " ".join(word for name in _TOPICS for word in topics[name].split())
     ids = tokenizer.encode(read_text(arguments.text) if arguments.text else reference)
     windows = [ids[at : at + WINDOW] for at in range(0, len(ids) - 1, WINDOW)][: arguments.windows]

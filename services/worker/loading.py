@@ -30,6 +30,7 @@ from radixmesh.services.worker.models import FALLBACK
 from radixmesh.services.worker.models.bert import Encoder
 from radixmesh.services.worker.pooling import Pooler, Pooling
 from radixmesh.services.worker.pools import summarize
+from radixmesh.services.worker.quantization.sizes import matrix_bytes
 from radixmesh.services.worker.ranks import checks
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
@@ -78,6 +79,9 @@ def _load_decoder(settings: Settings, built: Built) -> Engine:
     pool = Pool(scope.caches, capacity, context, device, kv_dtype, team, vocabulary)
     pool.adapters = adapters.sites if adapters else None
     info = _describe(settings, config, pooling, weights, context)
+    if name := scope.quantization.name:
+        sizes = (size / 2**30 for size in matrix_bytes(model))
+        log.info("%s: %.2f GiB of matrices are packed, and %.2f GiB are not", name, *sizes)
     held = sum(cache.tensor.nbytes for cache in scope.caches)
     log.info(
         "%s in %s on %s, with %s (%.2f GiB)",

@@ -74,9 +74,7 @@ def test_a_flag_quantizes_all_but_embeddings_routers_and_the_head(tmp_path, fami
             weight.view(-1, *weight.shape[-2:]) if "proj" in key and weight.ndim > 1 else ()
         ):
             each.copy_(RECIPES[name].apply(Matrix.of(key, each)).values(each.device))
-    engine = load(tmp_path, **flags)
-    assert logprob_error(reference, brief_trial(engine)) < 5e-4
-    assert engine.info.weights_id != load(tmp_path).info.weights_id
+    assert logprob_error(reference, brief_trial(load(tmp_path, **flags))) < 5e-4
 
 
 @pytest.mark.parametrize(

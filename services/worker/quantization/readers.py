@@ -189,7 +189,7 @@ class Module:
 
 def _grid(tensor: Tensor) -> Tensor:
     """With two axes: some writers leave out those of length 1, and some add more."""
-    return tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+    return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(tensor.numel(), 1)
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
