@@ -145,7 +145,9 @@ class ModelConfig:
 
     @property
     def norm_eps(self) -> float:
-        return self.number("rms_norm_eps", 1e-6)
+        if (eps := self.number("rms_norm_eps", 1e-6)) < 0:
+            raise _wrong("the norms' epsilon", "at least 0", eps)
+        return eps
 
     @property
     def max_positions(self) -> int:
@@ -176,7 +178,10 @@ class ModelConfig:
         found: set[int] = set()
         for source in (self.raw, self.generation):
             ids = source.get("eos_token_id")
-            found.update([ids] if isinstance(ids, int) else ids or [])
+            ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
+            if any(type(each) is not int for each in ids):
+                raise StartupError(f"eos_token_id must be an integer or a list of them, not {ids}")
+            found.update(ids)
         return sorted(found)
 
     @property

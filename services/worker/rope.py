@@ -15,9 +15,11 @@ log = logging.getLogger(__name__)
 
 Rope = dict[str, Any]
 
+_ORIGINAL = "original_max_position_embeddings"
+
 
 def _llama3(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
-    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    turns = frequencies * rope[_ORIGINAL] / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1
@@ -27,7 +29,7 @@ def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
     pairs, factor = len(frequencies), rope["factor"]
 
     def pair_that_turns(times: float) -> float:
-        wavelength = rope["original_max_position_embeddings"] / times
+        wavelength = rope[_ORIGINAL] / times
         return pairs * math.log(wavelength / (2 * math.pi)) / math.log(rope["rope_theta"])
 
     def gain(weight: float) -> float:
@@ -47,7 +49,7 @@ def _yarn(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
 
 
 def _longrope(frequencies: Tensor, rope: Rope) -> tuple[Tensor, float]:
-    original = rope["original_max_position_embeddings"]
+    original = rope[_ORIGINAL]
     factors = rope[key := longrope_factors(rope["context"], original)]
     if len(factors) != len(frequencies):
         raise StartupError(f"config.json: {key} must have {len(frequencies)} numbers")
@@ -76,11 +78,10 @@ _SCALINGS: dict[str, Callable[[Tensor, Rope], tuple[Tensor, float]]] = {
 def longest_context(config: ModelConfig) -> int:
     """Checkpoints with linear or YaRN scaling often state their length before the scaling."""
     rope, longest = ModelConfig(config.rope, {}), config.max_positions
-    key = "original_max_position_embeddings"
     if rope.raw.get("rope_type") in ("linear", "yarn"):
-        longest = max(longest, int(rope.number(key, longest) * rope.number("factor", 1)))
+        longest = max(longest, int(rope.number(_ORIGINAL, longest) * rope.number("factor", 1)))
     if isinstance(chunks := config.raw.get("dual_chunk_attention_config"), dict) and chunks:
-        longest = min(longest, ModelConfig(chunks, {}).size(key, chunks.get("chunk_size")))
+        longest = min(longest, ModelConfig(chunks, {}).size(_ORIGINAL, chunks.get("chunk_size")))
         log.info("dual_chunk_attention_config is not honoured, so contexts end at %d", longest)
     return longest
 
@@ -89,12 +90,16 @@ def rope_table(
     config: ModelConfig, rope: Rope, head_size: int, length: int, device: torch.device
 ) -> Tensor:
     """[position, a head's turned numbers] in float32: the cosines, then the sines."""
-    if (kind := rope.get("rope_type", "default")) not in _SCALINGS:
+    if (kind := str(rope.get("rope_type", "default"))) not in _SCALINGS:
         raise StartupError(f"RoPE type {kind!r} is not supported; these are: {list(_SCALINGS)}")
-    rope = {"original_max_position_embeddings": config.max_positions} | rope | {"context": length}
+    rope = {_ORIGINAL: config.max_positions} | rope | {"context": length}
+    values = ModelConfig(rope, {})
+    for key in "rope_theta", "factor", _ORIGINAL:
+        if values.number(key, 1) <= 0:
+            raise StartupError(f"config.json: {key} must be above 0, not {rope[key]}")
     if kind in ("yarn", "longrope"):
-        rope.setdefault("factor", config.max_positions / rope["original_max_position_embeddings"])
-    size = int(head_size * rope.get("partial_rotary_factor", 1))
+        rope.setdefault("factor", config.max_positions / rope[_ORIGINAL])
+    size = int(head_size * values.number("partial_rotary_factor", 1))
     if not 0 < size <= head_size or size % 2:
         raise StartupError(f"partial_rotary_factor: RoPE cannot turn {size} of {head_size} numbers")
     exponents = torch.arange(0, size, 2) / size
