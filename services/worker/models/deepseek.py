@@ -1,10 +1,11 @@
 """DeepSeek V2, V3 and V3.2. Where transformers departs from their makers' code, this does not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from radixmesh.kernels.mixtures import Activation, Choice
 from radixmesh.services.worker.config import ModelConfig
+from radixmesh.services.worker.layers import Norm
 from radixmesh.services.worker.models import llama
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
 from radixmesh.services.worker.parts.experts import Mixture, read_experts
@@ -57,37 +58,51 @@ def v3_choice(config: ModelConfig) -> Choice:
     return _choice(config)._replace(sigmoid=True, by_two=True)
 
 
-def _mixture(layer: Scope, choice: Choice) -> Mixture:
-    config, inner = layer.config, layer / "mlp"
+def mixture(
+    inner: Scope,
+    norm: Norm,
+    choice: Choice,
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Mixture:
+    config = inner.config
     count, width = config.size("n_routed_experts"), config.size("moe_intermediate_size")
     shared = config.size("n_shared_experts", 0) * width
     return Mixture(
-        layer,
-        layer.norm("post_attention_layernorm"),
+        inner,
+        norm,
         inner.matrix("gate", count, config.hidden_size),
         choice,
-        read_experts(inner / "experts", count, width),
-        Activation(layer.gate()),
+        read_experts(inner / "experts", count, width, names),
+        Activation(inner.gate()),
         preferences=inner.view("gate.e_score_correction_bias", count) if choice.sigmoid else None,
         shared=Feed.of(inner / "shared_experts", shared) if shared else None,
     )
 
 
-def _decoder(scope: Scope, choice: Callable[[ModelConfig], Choice], sparse: bool) -> Decoder:
-    config, layers = scope.config, scope.config.num_layers
-    config.require(mlp_bias=False)
+def have_experts(config: ModelConfig) -> list[bool]:
     first, every = config.size("first_k_dense_replace", 0), config.size("moe_layer_freq", 1)
-    kinds = ["dense" if index < first or index % every else "sparse" for index in range(layers)]
-    kinds = config.by_layer("mlp_layer_types", ["dense", "sparse"], kinds)
+    kinds = ["dense", "sparse"]
+    usual = [kinds[index >= first and not index % every] for index in range(config.num_layers)]
+    return [kind == "sparse" for kind in config.by_layer("mlp_layer_types", kinds, usual)]
+
+
+def further_layers(config: ModelConfig) -> list[str]:
+    """Those that predict further tokens are numbered after the model's own."""
+    count = config.size("num_nextn_predict_layers", config.size("num_mtp_layers", 0), least=0)
+    return [f"model.layers.{config.num_layers + index}.*" for index in range(count)]
+
+
+def _decoder(scope: Scope, choice: Callable[[ModelConfig], Choice], sparse: bool) -> Decoder:
+    config, routed = scope.config, have_experts(scope.config)
+    config.require(mlp_bias=False)
 
     def branches(layer: Scope, index: int) -> list[Branch]:
-        feed = llama.mlp(layer) if kinds[index] == "dense" else _mixture(layer, choice(config))
-        return [_attention(layer, sparse), feed]
+        if not routed[index]:
+            return [_attention(layer, sparse), llama.mlp(layer)]
+        norm = layer.norm("post_attention_layernorm")
+        return [_attention(layer, sparse), mixture(layer / "mlp", norm, choice(config))]
 
-    # The layers that predict further tokens are numbered after the model's own.
-    further = config.size("num_nextn_predict_layers", config.size("num_mtp_layers", 0), least=0)
-    spare = [f"model.layers.{layers + index}.*" for index in range(further)]
-    return Decoder(scope, branches, scope.norm("model.norm"), spare=spare)
+    return Decoder(scope, branches, scope.norm("model.norm"), spare=further_layers(config))
 
 
 def v2(scope: Scope) -> Decoder:

@@ -1,12 +1,10 @@
 """Kimi Linear: the delta rule with a decay for each column, and latent attention without RoPE."""
 
 from radixmesh.errors import StartupError
-from radixmesh.kernels.mixtures import Activation
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Norm
-from radixmesh.services.worker.models.deepseek import v3_choice
+from radixmesh.services.worker.models import deepseek
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
-from radixmesh.services.worker.parts.experts import Mixture, read_experts
 from radixmesh.services.worker.parts.latent import LatentAttention
 from radixmesh.services.worker.parts.mlp import Feed, Mlp
 from radixmesh.services.worker.parts.recurrence import (
@@ -23,7 +21,8 @@ _ALIASES = {
     "model_max_length": "max_position_embeddings",
     "moe_renormalize": "norm_topk_prob",
     "num_expert_group": "n_group",
-    "num_experts": "num_local_experts",
+    "num_experts": "n_routed_experts",
+    "num_local_experts": "n_routed_experts",
     "num_experts_per_token": "num_experts_per_tok",
     "num_shared_experts": "n_shared_experts",
 }
@@ -31,6 +30,12 @@ _LINEAR_KEYS = {
     "head_dim": "linear_head_dim",
     "num_heads": "linear_num_heads",
     "short_conv_kernel_size": "linear_conv_kernel_dim",
+}
+_DEFAULTS = {
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 2.446,
 }
 _KINDS = ["linear_attention", "full_attention"]
 
@@ -44,11 +49,7 @@ def adapt(config: ModelConfig) -> ModelConfig:
     if isinstance(numbers := linear.get("kda_layers"), list):
         kinds = [_KINDS[index + 1 not in numbers] for index in range(config.num_layers)]
         config = config.with_defaults({"layer_types": kinds})
-    return (
-        config.with_values(**given)
-        .with_aliases(_ALIASES)
-        .with_defaults({"rms_norm_eps": 1e-5, "routed_scaling_factor": 2.446})
-    )
+    return config.with_values(**given).with_aliases(_ALIASES).with_defaults(_DEFAULTS)
 
 
 def _delta_rule(inner: Scope, norm: Norm) -> Branch:
@@ -77,40 +78,21 @@ def _delta_rule(inner: Scope, norm: Norm) -> Branch:
     )
 
 
-def _experts(inner: Scope, norm: Norm) -> Branch:
-    config = inner.config
-    count, width = config.size("num_local_experts"), config.size("moe_intermediate_size")
-    shared = config.size("n_shared_experts", 1, least=0) * width
-    return Mixture(
-        inner,
-        norm,
-        inner.matrix("gate", count, config.hidden_size),
-        v3_choice(config)._replace(renormalize=config.flag("norm_topk_prob", True)),
-        read_experts(inner / "experts", count, width, ("w1", "w3", "w2")),
-        Activation(inner.gate()),
-        preferences=inner.view("gate.e_score_correction_bias", count),
-        shared=Feed.of(inner / "shared_experts", shared) if shared else None,
-    )
-
-
 def kimi_linear(scope: Scope) -> Decoder:
-    config, layers = scope.config, scope.config.num_layers
+    config, routed = scope.config, deepseek.have_experts(scope.config)
     kinds = config.by_layer("layer_types", _KINDS)
-    first, every = config.size("first_k_dense_replace", 1, 0), config.size("moe_layer_freq", 1)
-    feeds = ["dense" if index < first or index % every else "sparse" for index in range(layers)]
-    feeds = config.by_layer("mlp_layer_types", ["dense", "sparse"], feeds)
+    choice = deepseek.v3_choice(config)._replace(renormalize=config.flag("norm_topk_prob", True))
 
     def branches(layer: Scope, index: int) -> list[Branch]:
         inner, norm = layer / "self_attn", layer.norm("input_layernorm")
         full = kinds[index] == "full_attention"
         mixer = LatentAttention(inner, norm, None) if full else _delta_rule(inner, norm)
         norm = layer.norm("post_attention_layernorm")
-        if feeds[index] == "sparse":
-            return [mixer, _experts(layer / "block_sparse_moe", norm)]
+        if routed[index]:
+            experts = deepseek.mixture(layer / "block_sparse_moe", norm, choice, ("w1", "w3", "w2"))
+            return [mixer, experts]
         # transformers saves a dense layer under the experts' name.
         name = "block_sparse_moe" if layer.has("block_sparse_moe.up_proj.weight") else "mlp"
         return [mixer, Mlp(layer, norm, Feed.of(layer / name), layer.gate())]
 
-    further = range(layers, layers + config.size("num_nextn_predict_layers", 0))
-    spare = [f"model.layers.{index}.*" for index in further]
-    return Decoder(scope, branches, scope.norm("model.norm"), spare=spare)
+    return Decoder(scope, branches, scope.norm("model.norm"), spare=deepseek.further_layers(config))

@@ -1,15 +1,18 @@
 """Qwen3-Next: the gated delta rule in most layers, gated attention in the rest, and experts."""
 
+from torch import Tensor
+
 from radixmesh.services.worker.config import ModelConfig
-from radixmesh.services.worker.layers import Norm
+from radixmesh.services.worker.layers import Norm, Ops, Residual
 from radixmesh.services.worker.models.qwen3_moe import feed_forward
 from radixmesh.services.worker.parts.attention import Projections, SelfAttention
 from radixmesh.services.worker.parts.decoder import Branch, Decoder
+from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.recurrence import (
     Controls,
     Decay,
     DeltaRule,
-    GatedAttention,
+    Gating,
     Heads,
     Source,
     convolution_width,
@@ -17,6 +20,23 @@ from radixmesh.services.worker.parts.recurrence import (
 from radixmesh.services.worker.parts.scope import Scope
 
 _HEAD_KEYS = "num_value_heads", "value_head_dim", "num_key_heads", "key_head_dim"
+
+
+class GatedAttention(Branch):
+    """Attention whose output is multiplied by the sigmoid of a further projection."""
+
+    mixes_tokens = True
+
+    def __init__(self, scope: Scope, inner: SelfAttention, gates: Matrix) -> None:
+        own = scope.group.share(scope.config.num_heads, "attention heads", scope.config.head_size)
+        self.inner, self.gates, self.gating = inner, scope.linear(gates[own]), Gating(sigmoid=True)
+
+    def begin(self, ops: Ops, stream: Residual) -> Tensor:
+        gates = ops.project(stream, self.inner.norm, self.gates)
+        return ops.gate(self.inner.begin(ops, stream), gates, self.gating)
+
+    def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
+        self.inner.end(ops, stream, x)
 
 
 def adapt(config: ModelConfig) -> ModelConfig:

@@ -24,7 +24,6 @@ from radixmesh.errors import StartupError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.group import Group
 from radixmesh.services.worker.layers import Cache, Norm, Ops, Residual
-from radixmesh.services.worker.parts.attention import SelfAttention
 from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.parts.scope import Scope
@@ -246,20 +245,3 @@ class DeltaRule(_Recurrent):
             gates = ops.linear(gates.contiguous(), self.widen_gates)
             a = ops.linear(a.contiguous(), self.widen_a)
         return ops.gate(ops.recur(qkv, a, b, self.recurrence), gates, self.gating)
-
-
-class GatedAttention(Branch):
-    """Attention whose output is multiplied by the sigmoid of a further projection."""
-
-    mixes_tokens = True
-
-    def __init__(self, scope: Scope, inner: SelfAttention, gates: Matrix) -> None:
-        own = scope.group.share(scope.config.num_heads, "attention heads", scope.config.head_size)
-        self.inner, self.gates, self.gating = inner, scope.linear(gates[own]), Gating(sigmoid=True)
-
-    def begin(self, ops: Ops, stream: Residual) -> Tensor:
-        gates = ops.project(stream, self.inner.norm, self.gates)
-        return ops.gate(self.inner.begin(ops, stream), gates, self.gating)
-
-    def end(self, ops: Ops, stream: Residual, x: Tensor) -> None:
-        self.inner.end(ops, stream, x)

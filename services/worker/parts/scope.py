@@ -61,12 +61,12 @@ class Scope:
         """On the model's device, and by default in its dtype."""
         return view.to(self.weights.device, dtype or self.weights.dtype, copy=True).contiguous()
 
-    def norm(self, name: str, size: int = 0, offset: float = 0, scale: float = 1) -> Norm:
-        """An RMS norm, by default of the hidden size, whose gains are (offset + weight) * scale."""
+    def norm(self, name: str, size: int = 0, offset: float = 0) -> Norm:
+        """An RMS norm, by default of the hidden size, whose gains are offset + weight."""
         view = self.view(f"{name}.weight", size or self.config.hidden_size)
-        if (offset, scale) == (0, 1):
+        if not offset:
             return Norm(self.load(view), self.config.norm_eps)
-        return Norm((self.load(view, torch.float32) + offset) * scale, self.config.norm_eps)
+        return Norm(self.load(view, torch.float32) + offset, self.config.norm_eps)
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
         biases = self.view(f"{name}.bias", outputs) if bias else None
