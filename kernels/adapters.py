@@ -18,7 +18,10 @@ from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import OVERLAP, await_inputs, prefetch
 from radixmesh.kernels.rowwise import gate_pairs
 
-_RANK = tl.constexpr(BLOCK_RANK)
+EXPERT = 1 << 16
+"""A tile of an expert's pairs adds this to its slot, times the expert's place in its stack."""
+
+_RANK, _EXPERT = tl.constexpr(BLOCK_RANK), tl.constexpr(EXPERT)
 _MOST_SPLITS = 16
 
 
@@ -36,6 +39,7 @@ class Tiling(NamedTuple):
 
 
 LOW = Tiling(16, 1024, 4, 128, 3, 256, 4)
+SINGLE = Tiling(1, 1024, 4, 128, 3, 256, 4)
 HIGH = Tiling(64, 2048, 1, 128, 4, 128, 4)
 
 
@@ -44,9 +48,17 @@ def choose_tiling(rows: int) -> Tiling:
 
 
 @triton.jit
-def _read_tile(tiles, HEIGHT: tl.constexpr):
+def _read_tile(tiles, expert_size, HEIGHT: tl.constexpr):
+    """Its slot, its expert, how far that one's factors lie from the first's, and its rows."""
+    if expert_size is not None:  # These tiles are made within the step.
+        await_inputs()
     tile = tiles + tl.program_id(1) * (1 + HEIGHT)
-    return tl.load(tile).to(tl.int64), tl.load(tile + 1 + tl.arange(0, HEIGHT)).to(tl.int64)
+    slot, row = tl.load(tile).to(tl.int64), tl.load(tile + 1 + tl.arange(0, HEIGHT)).to(tl.int64)
+    expert, offset = 0, 0
+    if expert_size is not None:
+        expert, slot = slot // _EXPERT, slot % _EXPERT
+        offset = expert * expert_size
+    return slot, expert, offset, row
 
 
 @triton.jit(do_not_specialize=["used", "used_stride"])
@@ -58,9 +70,11 @@ def _shrink(
     tiles,
     used_stride,
     image,
+    expert_size,
     BLOCKS: tl.constexpr,
     MODULES: tl.constexpr,
     K: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     HEIGHT: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -68,10 +82,10 @@ def _shrink(
 ):
     """A tile's product is too small for several warps, so each group of inputs is one's."""
     module, first = tl.program_id(0) % MODULES, tl.program_id(0) // MODULES * CHUNK
-    slot, row = _read_tile(tiles, HEIGHT)
-    blocks = tl.load(used + slot * used_stride + module)
+    slot, expert, offset, row = _read_tile(tiles, expert_size, HEIGHT)
+    blocks = tl.load(used + slot * used_stride + expert * MODULES + module)
     rank = tl.arange(0, _RANK)
-    a += (slot - 1) * BLOCKS * image + module * _RANK * K
+    a += (slot - 1) * BLOCKS * image + offset + module * _RANK * K
     if tl.program_id(2) < blocks:
         line = tl.minimum(first + tl.arange(0, 16)[None, :] * 64, K - 1)
         prefetch(a + tl.program_id(2).to(tl.int64) * image + rank[:, None] * K + line)
@@ -82,7 +96,7 @@ def _shrink(
     cell = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
     for block in range(tl.program_id(2), blocks, tl.num_programs(2)):
         weights = a + tl.cast(block, tl.int64) * image + rank[None, :, None] * K + k
-        inputs = x + row[None, :, None] * K + k
+        inputs = x + row[None, :, None] // PAIRS_PER_ROW * K + k
         y = tl.zeros((GROUPS, HEIGHT, _RANK), tl.float32)
         for start in range(0, CHUNK, GROUPS * BLOCK_K):
             inside = k + start < K
@@ -97,7 +111,9 @@ def _shrink(
         tl.store(out + at * _RANK + rank[None, :], tl.sum(y, 0), real)
 
 
-def shrink(x: Tensor, factors: Factors, tiles: Tensor, tiling: Tiling) -> Tensor:
+def shrink(
+    x: Tensor, factors: Factors, tiles: Tensor, tiling: Tiling, pairs_per_row: int = 1
+) -> Tensor:
     """A x, as [tiles, height, blocks, splits, modules, ranks]. The splits are still to be added.
 
     Each of `tiles` is a slot and then its rows, with -1 for none. Slot 0 is the base model.
@@ -111,7 +127,17 @@ def shrink(x: Tensor, factors: Factors, tiles: Tensor, tiling: Tiling) -> Tensor
     # Programs for blocks that an adapter lacks cost time, unless there are few programs anyway.
     _shrink[shape[3] * modules, len(tiles), blocks if len(tiles) <= 16 else 1](
         *(out, x, factors.a, factors.used, tiles, factors.used.stride(0), factors.a.stride(1)),
-        *(blocks, modules, k, tiling.height, chunk, tiling.groups, block_k),
+        *(
+            factors.expert_size,
+            blocks,
+            modules,
+            k,
+            pairs_per_row,
+            tiling.height,
+            chunk,
+            tiling.groups,
+            block_k,
+        ),
         num_stages=tiling.stages,
         **OVERLAP,
     )
@@ -149,6 +175,7 @@ def _expand(
     tiles,
     used_stride,
     image,
+    expert_size,
     BLOCKS: tl.constexpr,
     MODULES: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -158,7 +185,7 @@ def _expand(
     HEIGHT: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    slot, row = _read_tile(tiles, HEIGHT)
+    slot, expert, offset, row = _read_tile(tiles, expert_size, HEIGHT)
     empty = tl.load(tiles + tl.program_id(1) * (1 + HEIGHT) + 1) < 0
     if empty if GATE else slot == 0:
         await_inputs()
@@ -167,9 +194,9 @@ def _expand(
     owner = tl.load(owners + n[None, :], n[None, :] < N)
     blocks, counts = 0, ()
     for module in tl.static_range(MODULES):
-        counts += (tl.load(used + slot * used_stride + module),)
+        counts += (tl.load(used + slot * used_stride + expert * MODULES + module),)
         blocks = tl.maximum(blocks, counts[module])
-    b += (slot - 1) * BLOCKS * image + n[:, None] * _RANK + rank
+    b += (slot - 1) * BLOCKS * image + offset + n[:, None] * _RANK + rank
     w = tl.load(b, (n[:, None] < N) & (blocks > 0), other=0)
     await_inputs()
     if not GATE and LIMIT == 0:  # noqa: SIM102
@@ -211,8 +238,15 @@ def expand(
     out = y.new_empty(len(y), n // 2) if gate else y
     _expand[triton.cdiv(n, tiling.n), len(tiles)](
         *(out, y, shrunk, factors.b, factors.owners, factors.used, tiles),
-        *(factors.used.stride(0), factors.b.stride(1), blocks, modules, splits, n, int(gate)),
-        *(finite_limit(y.dtype) if finite else 0, tiling.height, tiling.n),
+        *(
+            factors.used.stride(0),
+            factors.b.stride(1),
+            factors.expert_size,
+            blocks,
+            modules,
+            splits,
+        ),
+        *(n, int(gate), finite_limit(y.dtype) if finite else 0, tiling.height, tiling.n),
         num_warps=tiling.warps,
         **OVERLAP,
     )

@@ -20,6 +20,8 @@ class Factors(NamedTuple):
     """[outputs]: the module of each."""
     used: Tensor
     """[1 + slots, modules]: how many blocks each has. The others hold anything."""
+    expert_size: int | None = None
+    """If this is an expert, the next one's numbers follow so far on, and its `used` at once."""
 
 
 def finite_limit(dtype: torch.dtype) -> float:

@@ -286,6 +286,9 @@ class Settings:
     )
 
     enable_lora: bool = _flag(False, "make room for LoRA adapters", "worker")
+    enable_lora_experts: bool = _flag(
+        False, "make room for adapters that change routers and experts too", "worker"
+    )
     max_lora_rank: int = _flag(
         64,
         "highest rank of an adapter's modules",

@@ -64,7 +64,7 @@ def test_an_option_is_refused_by_name(served, answer, tmp_path, config, cause):
     ("model", "cause"),
     [
         ({"intermediate_size": 96}, "it is for another model: its model.layers.0.mlp."),
-        ({"num_hidden_layers": 5}, "this model has no layer model.layers."),
+        ({"num_hidden_layers": 5}, "this one has no model.layers."),
         ({"vocab_size": 305}, "or it adds tokens"),
         ({"head_dim": 20, "attention_bias": False}, "of its own"),
     ],
@@ -156,6 +156,7 @@ def test_an_adapter_is_known_by_its_content(served, answer, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "cause"),
     [
+        ("llama", {"enable_lora_experts": True}, "this model has no experts"),
         ("gpt2", {}, "--enable-lora"),
         ("llama", {"max_loaded_loras": 8}, "--max-loaded-loras must be more"),
     ],

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -18,23 +17,18 @@ from radixmesh.services.worker.adapters.options import MERGE, AdapterError, Opti
 
 _CONFIG_BYTES = 1 << 20
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_VISION = re.compile(r"(^|\.)(vision_tower|vision_model|multi_modal_projector)\.")
 _TABLE = re.compile(r"(.+?)(?:\.base_layer)?\.weight")
-
-
-class Change(NamedTuple):
-    """Of a module's matrix: by scale * b @ a."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
 
 
 @dataclass
 class Adapter:
     content_id: str
-    changes: dict[str, Change]
+    options: Options
+    factors: dict[str, dict[str, Tensor]]
+    """By module, its "A" and its "B"."""
     copies: dict[str, Tensor]
-    """Whole matrices. PEFT saves the embedding's and the head's beside their changes."""
+    """Whole matrices. PEFT saves the embedding's and the head's beside their factors."""
 
 
 def read_adapter(path: str, content_id: str, most_bytes: int) -> Adapter:
@@ -50,40 +44,28 @@ def read_adapter(path: str, content_id: str, most_bytes: int) -> Adapter:
     data = _read(file, most_bytes, ": is this its model, and is --max-lora-rank high enough?")
     digest = hashlib.sha256(hashlib.sha256(config).digest())
     digest.update(data)
-    adapter = Adapter(digest.hexdigest()[:32], {}, {})
-    if content_id not in ("", adapter.content_id):
+    if content_id not in ("", found := digest.hexdigest()[:32]):
         raise AdapterError(f"the files in {path} have changed since it was loaded: load it again")
-    options, factors = Options.parse(config), dict[str, dict[str, Tensor]]()
+    adapter = Adapter(found, Options.parse(config), {}, {})
     for stored, tensor in _tensors(file, data).items():
         name = stored.removeprefix("base_model.model.")
+        if _VISION.search(name):  # No request runs it, and its weights are not loaded either.
+            continue
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise AdapterError(f"tensor {name:.200} has the type {tensor.dtype}")
         if match := _FACTOR.fullmatch(name):
-            factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
+            adapter.factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
         elif match := _TABLE.fullmatch(name):
             adapter.copies[match[1]] = tensor
         else:
             option = "the option bias" if name.endswith(".bias") else "tensor"
             raise AdapterError(f"{option} ({name:.200}) is not supported: {MERGE}")
-    if not factors:
-        raise AdapterError(f"{file} has no lora_A or lora_B")
-    for module, pair in factors.items():
-        adapter.changes[module] = _change(module, pair, options)
+    if not adapter.factors:
+        raise AdapterError(f"{file} has no lora_A or lora_B of a language model")
+    for module, pair in adapter.factors.items():
+        if missing := {"A", "B"} - pair.keys():
+            raise AdapterError(f"{module:.200} has no lora_{missing.pop()}")
     return adapter
-
-
-def _change(module: str, pair: dict[str, Tensor], options: Options) -> Change:
-    if missing := {"A", "B"} - pair.keys():
-        raise AdapterError(f"{module:.200} has no lora_{missing.pop()}")
-    (rank, scale), a, b = options.of(module), pair["A"], pair["B"]
-    if ".experts" in module:
-        raise AdapterError(f"an adapter cannot change experts ({module:.200}): {MERGE}")
-    if (a.ndim, b.ndim) != (2, 2) or (len(a), b.shape[1]) != (rank, rank):
-        raise AdapterError(
-            f"{module:.200} has factors of shapes {tuple(a.shape)} and {tuple(b.shape)}, "
-            f"but adapter_config.json gives it rank {rank}"
-        )
-    return Change(a, b, scale)
 
 
 def _read(path: Path, most: int, advice: str = "") -> bytes:

@@ -14,6 +14,7 @@ from radixmesh.ranks import RankLostError
 from radixmesh.services.worker.adapters.files import read_adapter
 from radixmesh.services.worker.adapters.options import AdapterError
 from radixmesh.services.worker.adapters.sites import Image, Sites
+from radixmesh.services.worker.adapters.targets import Targets
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.parts.decoder import Decoder
@@ -91,8 +92,9 @@ class Adapters:
                 raise AdapterError(f"the worker holds {self.most} adapters: --max-loaded-loras")
             if self._gpu is not None:
                 torch.cuda.set_device(self._gpu)
-            adapter = read_adapter(files.path, files.content_id, self.sites.most_bytes)
-            image = self.sites.arrange(adapter)
+            targets = self.sites.targets
+            adapter = read_adapter(files.path, files.content_id, targets.most_bytes)
+            image = self.sites.arrange(targets.changes(adapter))
             return Prepared(id=preparation.id, content_id=adapter.content_id), image
         except Exception as error:
             if not isinstance(error, AdapterError):
@@ -117,8 +119,11 @@ def make_room(
     slots, rank = settings.max_device_loras, settings.max_lora_rank
     if (most := settings.max_loaded_loras or 2 * slots) <= slots:
         raise StartupError(f"--max-loaded-loras must be more than --max-device-loras, {slots}")
+    if (experts := settings.enable_lora_experts) and team.across.handle:
+        raise StartupError("--enable-lora-experts does not work with --attn-dp-size")
+    targets = Targets(model, rank, experts)
     try:
-        sites = Sites(model, slots, rank, device, dtype)
+        sites = Sites(targets, slots, device, dtype)
     except RuntimeError as error:
         raise StartupError(
             f"there is no memory for {slots} adapters of rank {rank}: "

@@ -4,7 +4,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.services.worker.layers import Embedding, Linear, Norm, Ops, Residual
+from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.origins import Origin
 
 
@@ -21,6 +23,10 @@ class Products(Protocol):
 
     def embed(self, y: Tensor, tokens: Tensor, origin: Origin | None) -> None:
         """The same, where each row of x has a single 1."""
+
+    def route(self, x: Tensor, router: Router) -> Routes: ...
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor: ...
 
 
 class AdaptedOps:
@@ -50,6 +56,15 @@ class AdaptedOps:
         else:
             self._products.add(stream.value, x, linear.origin)
             self._ops.accumulate(stream, x, linear)
+
+    def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
+        if not self._products.knows(router.linear.origin):
+            return self._ops.route(stream, norm, router)
+        return self._products.route(self._ops.norm(stream, norm), router)
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        known = self._products.knows(experts.origins[experts.first][0])
+        return (self._products if known else self._ops).mix(onto, routes, experts)
 
     def last_rows(self, x: Tensor) -> Tensor:
         """Every product after this has only those."""

@@ -1,13 +1,10 @@
-"""The layers that adapters may change, and the slots that hold adapters on the device.
+"""The slots that hold adapters on the device.
 
 An adapter's image has a row for each block of its ranks, with the factors of all layers side by
-side, cut and ordered as this rank's weights are. Loading it into a slot is one copy.
+side, cut and ordered as this rank's weights are. Loading it into a slot is a copy of each row.
 """
 
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -17,19 +14,15 @@ from torch.nn import functional
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels.factors import BLOCK_RANK, Factors
-from radixmesh.services.worker.adapters.files import Adapter, Change
-from radixmesh.services.worker.adapters.options import MERGE, AdapterError
-from radixmesh.services.worker.layers import Embedding, Linear
-from radixmesh.services.worker.parts.decoder import Decoder
-from radixmesh.services.worker.parts.experts import Mixture
+from radixmesh.services.worker.adapters.options import AdapterError
+from radixmesh.services.worker.adapters.targets import Change, Targets, bare
 from radixmesh.services.worker.parts.origins import Origin, Source
 from radixmesh.services.worker.transfers import stage
-
-_SKETCH_ROWS = 4096
 
 
 class Image(NamedTuple):
     values: Tensor
+    """Its rows end with the last layer that it changes. Experts come last."""
     used: Ints
     """How many blocks each module of each layer has."""
 
@@ -65,94 +58,58 @@ class Site:
 
 class Sites:
     def __init__(
-        self, model: Decoder, slots: int, rank: int, device: torch.device, dtype: torch.dtype
+        self, targets: Targets, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.slots, self._rank = slots, rank
+        self.targets, self.slots, self.head = targets, slots, targets.head
         self.sites: dict[Origin | None, Site] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
         size = count = 0
-        for origin in _origins(model):
-            modules = list(dict.fromkeys(_bare(source.module) for source in origin.sources))
+        for origin in targets.layers + targets.experts:
+            modules = list(dict.fromkeys(bare(source.module) for source in origin.sources))
             self.sites[origin] = site = Site(origin.sources, modules, size, count)
             size, count = size + site.size, count + len(modules)
-            self._shapes |= {_bare(source.module): source.shape for source in origin.sources}
-        self.memory = torch.empty(slots, _blocks(rank), size, device=device, dtype=dtype)
+        self.memory = torch.empty(slots, _blocks(targets.rank), size, device=device, dtype=dtype)
         self.used = np.zeros((1 + slots, count), np.int32)
         self._used = torch.zeros(self.used.shape, dtype=torch.int32, device=device)
-        self.factors = {origin: self._factors(site) for origin, site in self.sites.items()}
-        self.head = model.head.origin
-        self._tables = _sketches(model)
+        self._owners: dict[bytes, Tensor] = {}
+        self.factors = {
+            origin: self._factors(site, is_expert=index >= len(targets.layers))
+            for index, (origin, site) in enumerate(self.sites.items())
+        }
 
-    @property
-    def most_bytes(self) -> int:
-        """Of an adapter's file: the highest rank everywhere, both tables, and all in float32."""
-        factors = self._rank * sum(map(sum, self._shapes.values()))
-        tables = sum(int(np.prod(self._shapes[name])) for name in self._tables)
-        return 4 * (factors + tables) + (16 << 20)
+    def change(self, origin: Origin | None, slots: Ints) -> bool:
+        """Whether an adapter in one of these slots changes that layer."""
+        return bool(self.used[slots, self.sites[origin].columns].any())
 
-    def change_head(self, slots: Ints) -> bool:
-        return bool(self.used[slots, self.sites[self.head].first_module].any())
-
-    def arrange(self, adapter: Adapter) -> Image:
-        """Check it against the model. Any thread may call this."""
-        changes = {_bare(module): change for module, change in adapter.changes.items()}
-        for module, table in adapter.copies.items():
-            self._check_copy(module, table)
-        for module, change in adapter.changes.items():
-            self._check(module, change)
+    def arrange(self, changes: dict[str, Change]) -> Image:
+        """Any thread may call this."""
+        sites = [site for site in self.sites.values() if changes.keys() & site.modules]
         blocks = _blocks(max(len(change.a) for change in changes.values()))
-        memory, used = self.memory, np.zeros(self.used.shape[1], np.int32)
-        values = torch.zeros(blocks, memory.shape[2], dtype=memory.dtype, pin_memory=memory.is_cuda)
-        for site in self.sites.values():
+        size = sites[-1].first + sites[-1].size if sites else 0
+        values = torch.zeros(blocks, size, dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
+        used = np.zeros(self.used.shape[1], np.int32)
+        for site in sites:
             a, b = site.views(values)
             for source in site.sources:
-                if change := changes.get(name := _bare(source.module)):
+                if change := changes.get(name := bare(source.module)):
                     index, count = site.modules.index(name), _blocks(len(change.a))
                     used[site.first_module + index] = count
                     _fill(a[:count, index], b[:count, source.outputs], source, change)
         return Image(values, used)
 
     def load(self, slot: int, image: Image) -> None:
-        self.memory[slot - 1, : len(image.values)].copy_(image.values, non_blocking=True)
+        for block, values in enumerate(image.values):
+            self.memory[slot - 1, block, : len(values)].copy_(values, non_blocking=True)
         self.used[slot] = image.used
         self._used[slot].copy_(stage(image.used, self._used.device, torch.int32), non_blocking=True)
 
-    def _factors(self, site: Site) -> Factors:
-        owners = torch.empty(site.outputs, dtype=torch.int8)
+    def _factors(self, site: Site, is_expert: bool) -> Factors:
+        owners, used = np.empty(site.outputs, np.int8), self._used[:, site.columns]
         for source in site.sources:
-            owners[source.outputs] = site.modules.index(_bare(source.module))
-        used = self._used[:, site.columns]
-        return Factors(*site.views(self.memory), owners.to(used.device), used)
-
-    def _check(self, module: str, change: Change) -> None:
-        if not (shape := self._shapes.get(_bare(module))):
-            raise AdapterError(
-                f"this model has no layer {module:.200} that an adapter can change: the adapter is "
-                "for another model, or changes a router, kv_b_proj, a convolution or a vision tower"
-            )
-        if (found := (len(change.b), change.a.shape[1])) != shape:
-            raise AdapterError(
-                f"it is for another model: its {module} has shape {found}, and this one's {shape}"
-            )
-        if (rank := len(change.a)) > self._rank:
-            raise AdapterError(f"{module} has rank {rank}, and --max-lora-rank is {self._rank}")
-
-    def _check_copy(self, module: str, table: Tensor) -> None:
-        if (name := _bare(module)) not in self._tables:
-            raise AdapterError(f"modules_to_save ({module:.200}) is not supported: {MERGE}")
-        first, ours = self._tables[name]
-        if sorted(table.shape) != sorted(self._shapes[name]):
-            raise AdapterError(
-                f"its {module} has shape {tuple(table.shape)}: it is for another model, or it adds "
-                f"tokens, which is not supported; {MERGE}"
-            )
-        theirs = _sketch(table[first:][: len(ours)])
-        # By a rounding to 16 bits, a row's sums change by less than this share of its length.
-        if not ((theirs - ours).abs().amax(1) <= ours[:, 0] / 128 + 1e-6).all():
-            raise AdapterError(
-                f"it has a {module} of its own (modules_to_save, or another model's), which is not "
-                f"supported: {MERGE}"
-            )
+            owners[source.outputs] = site.modules.index(bare(source.module))
+        if (key := owners.tobytes()) not in self._owners:
+            self._owners[key] = torch.from_numpy(owners).to(used.device)
+        size = site.size if is_expert else None
+        return Factors(*site.views(self.memory), self._owners[key], used, size)
 
 
 def _fill(a: Tensor, b: Tensor, source: Source, change: Change) -> None:
@@ -168,44 +125,3 @@ def _fill(a: Tensor, b: Tensor, source: Source, change: Change) -> None:
 
 def _blocks(rank: int) -> int:
     return -(-rank // BLOCK_RANK)
-
-
-def _bare(module: str) -> str:
-    """A name that is the same in a checkpoint and in transformers, with or without a wrapper."""
-    module = module.replace(".block_sparse_moe.", ".mlp.").replace(".forget_gate.", ".")
-    return re.sub(r"^((model|language_model|backbone)\.)*", "", module)
-
-
-def _origins(part: object) -> Iterator[Origin]:
-    """Of the layers that run through `Ops` on the step's own rows."""
-    if isinstance(part, Linear | Embedding):
-        yield from filter(None, [part.origin])
-    elif isinstance(part, Mixture):
-        yield from _origins(part.shared)
-    elif isinstance(part, list | tuple):
-        for each in part:
-            yield from _origins(each)
-    elif not isinstance(part, Tensor | Enum):
-        for each in getattr(part, "__dict__", {}).values():
-            yield from _origins(each)
-
-
-def _sketches(model: Decoder) -> dict[str, tuple[int, Tensor]]:
-    """By which a copy of the embedding or the head is known again: a first token, and a sketch."""
-    embedding, head, first = model.embedding, model.head, model.embedding.first
-    assert embedding.origin
-    assert head.origin
-    assert isinstance(head.weight, Tensor)
-    source = head.origin.sources[0]
-    return {
-        _bare(embedding.origin.sources[0].module): (first, _sketch(embedding.weight)),
-        _bare(source.module): (first, _sketch(head.weight, 1 / source.scale)),
-    }
-
-
-def _sketch(table: Tensor, scale: float = 1) -> Tensor:
-    """Each row's length, and a few sums of its numbers with random signs."""
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (table.shape[1], 3))
-    probes = torch.from_numpy(signs).to(table.device, torch.float32) / 4
-    rows = (part.float() * scale for part in table.split(_SKETCH_ROWS))
-    return torch.cat([torch.cat([x.norm(dim=1, keepdim=True), x @ probes], 1) for x in rows]).cpu()

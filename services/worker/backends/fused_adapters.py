@@ -1,6 +1,7 @@
 """The adapters' products as kernels, which learn each row's adapter from device memory."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -9,16 +10,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radixmesh.arrays import Ints
-from radixmesh.kernels.adapters import Tiling, choose_tiling, expand, shrink
+from radixmesh.kernels import routing
+from radixmesh.kernels.adapters import EXPERT, LOW, SINGLE, Tiling, choose_tiling, expand, shrink
+from radixmesh.kernels.experts import combine
 from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.services.worker.adapters.ops import AdaptedOps
 from radixmesh.services.worker.adapters.sites import Sites
+from radixmesh.services.worker.backends import fused_packed
 from radixmesh.services.worker.backends.description import Size
-from radixmesh.services.worker.backends.fused_ops import apply
-from radixmesh.services.worker.layers import Linear, Ops
+from radixmesh.services.worker.backends.fused_experts import UNSORTED_SHARE
+from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
+from radixmesh.services.worker.backends.plain_experts import activate
+from radixmesh.services.worker.layers import Linear, Ops, Stack
+from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.slots import Step, ragged_range
 from radixmesh.services.worker.transfers import copy_into
+
+UNSORTED_PAIRS = 4096
 
 
 @dataclass
@@ -26,6 +36,8 @@ class FusedProducts:
     sites: Sites
     tiles: Tensor
     tiling: Tiling
+    cells: Tensor
+    """Negative for a row of padding."""
 
     def knows(self, origin: Origin | None) -> bool:
         return origin in self.sites.factors
@@ -46,6 +58,56 @@ class FusedProducts:
         shrunk = factors.a[slots - 1, :, None, :, :, tokens[rows]]
         expand(y, shrunk.float().contiguous(), factors, self.tiles, self.tiling)
 
+    def route(self, x: Tensor, router: Router) -> Routes:
+        linear = router.linear
+        assert isinstance(linear.weight, Tensor)
+        logits = routing.router_logits(x, linear.weight, linear.bias)
+        self.add(logits[0], x, linear.origin)
+        return Routes(x, *routing.choose(logits, router.choice, router.preferences, self.cells))
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        x, pairs, activation = routes.x, routes.experts.numel(), experts.activation
+        held = range(experts.first, experts.first + len(experts.up.weight))
+        tiles, tiling = self._pair_tiles(routes.experts - held.start, len(held))
+        sort = len(x) > 1 and pairs > UNSORTED_SHARE * experts.total
+        base = fused_packed.products(routes, experts, sort)
+
+        def product(x: Tensor, stack: Stack, origin: Origin) -> Tensor:
+            how = self.sites.factors[origin], tiles, tiling
+            return expand(base(x, stack, None), shrink(x, *how, pairs // len(x)), *how)
+
+        up, down = experts.origins[held.start]
+        y = product(x, experts.up, up)
+        y = y.mul_(routes.weights.view(-1, 1)) if activation.weighted else y
+        y = product(activate(y, activation).contiguous(), experts.down, down)
+        out = torch.empty_like(x) if onto is None else onto
+        weights = None if activation.weighted else routes.weights
+        return combine(out, y, routes.experts, weights, held, onto is not None)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        """Of each row. The last entry takes the cells that have none."""
+        slots = self.tiles.new_zeros(self.tiles.numel())
+        slots[self.tiles[:, 1:]] = self.tiles[:, :1]
+        return slots
+
+    def _pair_tiles(self, chosen: Tensor, held: int) -> tuple[Tensor, Tiling]:
+        """A tile's pairs have one adapter and one expert. Few pairs are not worth sorting."""
+        slots = self._slots[: len(chosen), None]
+        changed = (slots > 0) & (chosen >= 0) & (chosen < held)
+        keys = ((slots + chosen * EXPERT) * changed).flatten()
+        index = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+        if len(keys) <= UNSORTED_PAIRS:
+            return torch.stack([keys, index], 1), SINGLE
+        (keys, pairs), height = keys.sort(), LOW.height
+        places = (index - torch.searchsorted(keys, keys)) % height
+        numbers = (places == 0).cumsum(0) - 1
+        count = min(1 + self.sites.slots * held + len(keys) // height, len(keys))
+        tiles = keys.new_full((count, 1 + height), -1)
+        tiles[:, 0].zero_()
+        tiles[:, 0][numbers], tiles[numbers, 1 + places] = keys, pairs.int()
+        return tiles, LOW
+
 
 class AdapterLane:
     """The tiles of a step's rows, and those of its spans' last rows, where graphs find them."""
@@ -65,23 +127,23 @@ class AdapterLane:
         # Another replica's adapters may have chosen the graph.
         slots = np.zeros_like(step.slots) if step.adapters is None else step.adapters[order]
         counts = step.counts[order]
-        self.of_head = slots if self.sites.change_head(slots) else None
+        self.of_head = slots if self.sites.change(self.sites.head, slots) else None
         copy_into(self._words[0], tile(slots.repeat(counts), *self._shape(size.rows)).ravel())
         if size.wide or size.short:
             copy_into(self._words[1], tile(slots, *self._shape(size.spans)).ravel())
 
-    def wrap(self, ops: Ops, size: Size) -> Ops:
+    def wrap(self, ops: FusedOps, size: Size) -> Ops:
         if not size.adapted:
             return ops
-        rows = self._products(self._words[0], size.rows)
-        last = self._products(self._words[1], size.spans) if size.wide or size.short else rows
-        return cast(Ops, AdaptedOps(ops, rows, last))
 
-    def _products(self, words: Tensor, rows: int) -> FusedProducts:
-        count, width = self._shape(rows)
-        return FusedProducts(
-            self.sites, words[: count * width].view(-1, width), choose_tiling(rows)
-        )
+        def products(words: Tensor, rows: int) -> FusedProducts:
+            (count, width), cells = self._shape(rows), next(iter(ops.work.values())).cells
+            tiles = words[: count * width].view(-1, width)
+            return FusedProducts(self.sites, tiles, choose_tiling(rows), cells)
+
+        rows = products(self._words[0], size.rows)
+        last = products(self._words[1], size.spans) if size.wide or size.short else rows
+        return cast(Ops, AdaptedOps(ops, rows, last))
 
     def _shape(self, rows: int) -> tuple[int, int]:
         """Each slot's last tile may have one row, and the base model's too."""

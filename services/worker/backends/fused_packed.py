@@ -1,5 +1,7 @@
 """Which kernels multiply by packed weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -109,8 +111,10 @@ def _prepared(x: Tensor, weight: Packed) -> Tensor | Rounded:
     return round_rows(x, weight.kind.dtype) if rounds(x, weight) else _ordered(x, weight)
 
 
-def mix(out: Tensor, routes: Routes, experts: Experts, add: bool, sort: bool) -> Tensor:
-    """At least one of the two stacks is packed."""
+def products(
+    routes: Routes, experts: Experts, sort: bool
+) -> Callable[[Tensor, Stack, Activation | None], Tensor]:
+    """What multiplies rows or pairs by either stack, and gives pairs."""
     sort |= isinstance(experts.up.weight, Tensor) or isinstance(experts.down.weight, Tensor)
     held = range(experts.first, experts.first + len(experts.up.weight))
     order = routing.sort(routes.experts, held.start, len(held)) if sort else None
@@ -132,6 +136,13 @@ def mix(out: Tensor, routes: Routes, experts: Experts, add: bool, sort: bool) ->
         tiling = choose_tiling(1.5 * share, weight, inputs)
         return matmul(y, inputs, weight, stack.bias, tiling, activation, routes, order)
 
+    return product
+
+
+def mix(out: Tensor, routes: Routes, experts: Experts, add: bool, sort: bool) -> Tensor:
+    """At least one of the two stacks is packed."""
+    product = products(routes, experts, sort)
+    held = range(experts.first, experts.first + len(experts.up.weight))
     y = product(product(routes.x, experts.up, experts.activation), experts.down, None)
     weights = None if experts.activation.weighted else routes.weights
     return combine(out, y, routes.experts, weights, held, add)

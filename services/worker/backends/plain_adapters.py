@@ -12,10 +12,13 @@ from radixmesh.arrays import Ints
 from radixmesh.kernels import reference
 from radixmesh.kernels.factors import BLOCK_RANK, finite_limit
 from radixmesh.kernels.gates import Gate
+from radixmesh.kernels.mixtures import Routes
 from radixmesh.services.worker.adapters.ops import AdaptedOps
 from radixmesh.services.worker.adapters.sites import Sites
+from radixmesh.services.worker.backends import plain_experts
 from radixmesh.services.worker.backends.plain_layers import apply
 from radixmesh.services.worker.layers import Linear, Ops
+from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.transfers import upload
 
@@ -37,7 +40,7 @@ class _Run(NamedTuple):
 class PlainProducts:
     def __init__(self, sites: Sites, slots: Ints) -> None:
         """`slots`: the adapter's, for each row."""
-        self._sites, self._runs = sites, list[_Run]()
+        self._sites, self._slots, self._runs = sites, slots, list[_Run]()
         counts, device = np.bincount(slots), sites.memory.device
 
         def kind(slot: int) -> object:
@@ -65,7 +68,7 @@ class PlainProducts:
         return reference.gate(y, linear.gate)
 
     def add(self, y: Tensor, x: Tensor, origin: Origin | None) -> None:
-        a, _, owners, _ = self._sites.factors[origin]
+        a, _, owners, *_ = self._sites.factors[origin]
         modules = a.shape[2]
         for run, blocks in self._changing(origin):
             inputs = x[run.padded]
@@ -83,6 +86,16 @@ class PlainProducts:
             columns = tokens[run.padded].long()[:, None].expand(-1, BLOCK_RANK, -1)
             shrunk = [a[run.slots, block, 0].gather(2, columns).mT for block in range(blocks)]
             y.index_add_(0, run.rows, self._expand(shrunk, run, origin).flatten(0, 1)[run.real])
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        return plain_experts.choose(x, self.linear(x, router.linear), router)
+
+    def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+        def amend(y: Tensor, x: Tensor, origin: Origin, rows: Tensor) -> None:
+            if self._sites.change(origin, slots := self._slots[rows.cpu().numpy()]):
+                PlainProducts(self._sites, slots).add(y, x, origin)
+
+        return plain_experts.mix(onto, routes, experts, amend)
 
     def _changing(self, origin: Origin | None) -> list[tuple[_Run, int]]:
         columns = self._sites.sites[origin].columns
@@ -106,5 +119,5 @@ def wrap(ops: Ops, sites: Sites, slots: Ints, counts: Ints) -> Ops:
 
 
 def add_to_logits(logits: Tensor, hidden: Tensor, sites: Sites, slots: Ints) -> None:
-    if sites.change_head(slots):
+    if sites.change(sites.head, slots):
         PlainProducts(sites, slots).add(logits, hidden, sites.head)

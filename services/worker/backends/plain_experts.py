@@ -1,5 +1,7 @@
 """Routing and experts in plain torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,18 @@ from radixmesh.kernels.mixtures import Activation, Routes
 from radixmesh.services.worker.backends.plain_layers import apply
 from radixmesh.services.worker.layers import Stack
 from radixmesh.services.worker.parts.experts import Experts, Router
+from radixmesh.services.worker.parts.origins import Origin
+
+Amend = Callable[[Tensor, Tensor, Origin, Tensor], None]
+"""Changes one expert's outputs. Also gets its inputs, and which of the step's rows they are."""
 
 
 def route(x: Tensor, router: Router) -> Routes:
-    choice, logits = router.choice, apply(x, router.linear).float()
+    return choose(x, apply(x, router.linear), router)
+
+
+def choose(x: Tensor, logits: Tensor, router: Router) -> Routes:
+    choice, logits = router.choice, logits.float()
     if choice.cap:
         logits = choice.cap * (logits / choice.cap).tanh()
     scores = logits.sigmoid() if choice.sigmoid else logits.softmax(1)
@@ -30,7 +40,9 @@ def route(x: Tensor, router: Router) -> Routes:
     return Routes(x, experts.int(), weights * choice.scale)
 
 
-def mix(onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
+def mix(
+    onto: Tensor | None, routes: Routes, experts: Experts, amend: Amend | None = None
+) -> Tensor:
     """A pair is a row and one of its choices. Sorted by expert, each expert's are one product."""
     x, choices = routes.x, routes.experts.shape[1]
     chosen, pairs = (routes.experts.flatten() - experts.first).sort(stable=True)
@@ -41,19 +53,24 @@ def mix(onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
         numbers, counts = (run.tolist() for run in runs)
 
         def products(rows: Tensor, stack: Stack) -> Tensor:
-            parts = zip(rows.split(counts), numbers, strict=True)
-            return torch.cat([apply(part, stack.linear(number)) for part, number in parts])
+            parts = list(zip(rows.split(counts), numbers, strict=True))
+            ys = [apply(part, stack.linear(number)) for part, number in parts]
+            if amend:
+                for y, (part, number), own in zip(ys, parts, pairs.split(counts), strict=True):
+                    origin = experts.origins[experts.first + number][stack is experts.down]
+                    amend(y, part, origin, own // choices)
+            return torch.cat(ys)
 
         activation, weights = experts.activation, routes.weights.view(-1, 1)[pairs].to(x.dtype)
         y = x[pairs // choices]
-        y = _activate(products(y * weights if activation.weighted else y, experts.up), activation)
+        y = activate(products(y * weights if activation.weighted else y, experts.up), activation)
         y = products(y, experts.down)
         outputs[pairs] = y if activation.weighted else y * weights
     total = outputs.view(len(x), choices, -1).sum(1)
     return total if onto is None else onto.add_(total)
 
 
-def _activate(y: Tensor, activation: Activation) -> Tensor:
+def activate(y: Tensor, activation: Activation) -> Tensor:
     if not activation.gate:
         return y.relu_().square_()
     if not (limit := activation.limit):

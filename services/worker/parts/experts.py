@@ -14,6 +14,7 @@ from radixmesh.services.worker.layers import Linear, Norm, Ops, Residual, Stack
 from radixmesh.services.worker.parts import spreading
 from radixmesh.services.worker.parts.decoder import Branch
 from radixmesh.services.worker.parts.matrix import Matrix
+from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.quantization.readers import Module
 
@@ -40,6 +41,8 @@ class Experts:
     first: int
     total: int
     """They are numbered from `first`, among this many. A choice of another one gives zero."""
+    origins: Sequence[tuple[Origin, Origin]] = ()
+    """Of each expert's up and down, held or not."""
 
 
 def read_experts(
@@ -175,10 +178,13 @@ def load_experts(
     scope: Scope, experts: Sequence[Expert], activation: Activation, held: slice, own: slice
 ) -> Experts:
     """The `own` columns of the `held` experts."""
-    ups = [[up[own] for up in expert[:-1]] for expert in experts[held]]
-    up = scope.stack(ups, paired=len(ups[0]) == 2)
-    down = scope.stack([[expert[-1].inputs(own)] for expert in experts[held]], paired=False)
-    return Experts(up, down, activation, held.start, len(experts))
+    ups = [[up[own] for up in expert[:-1]] for expert in experts]
+    downs, paired = [[expert[-1].inputs(own)] for expert in experts], len(ups[0]) == 2
+    origins = [
+        (Origin.of(up, paired), Origin.of(down)) for up, down in zip(ups, downs, strict=True)
+    ]
+    up, down = scope.stack(ups[held], paired), scope.stack(downs[held], paired=False)
+    return Experts(up, down, activation, held.start, len(experts), origins)
 
 
 def _check(choice: Choice, experts: int) -> None:
