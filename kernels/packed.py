@@ -109,7 +109,7 @@ class Packed:
 
 def halves(pairs: Tensor) -> Tensor:
     """The reverse of `paired`: a byte for each column."""
-    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).unflatten(-1, (-1, 4, 2, 2, 2))
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1, 4, 2, 2, 2)
     return codes.movedim((-2, -1), (-4, -3)).flatten(-5)
 
 

@@ -58,7 +58,8 @@ def test_random_parts(seed):
                 whole[rows] = values
             experts.append(parts)
         if (packed := pack(experts, gated, CPU)) is None:
-            assert ordered and cut.stop - first < inputs / 2
+            assert ordered
+            assert cut.stop - first < inputs / 2
             continue
         assert packed.columns % TILE == packed.group % TILE == 0
         torch.testing.assert_close(packed.dequantize(), expected)

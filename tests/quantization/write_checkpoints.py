@@ -129,6 +129,40 @@ def modelopt(scheme):
     return "nvidia-modelopt", write
 
 
+def compressed_in_order():
+    """Many published checkpoints have act-order, which later versions of the library dropped."""
+
+    def write(source, tokenizer, out):
+        from compressed_tensors import ModelCompressor, quantization
+        from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+
+        model, twin = (_load(source).requires_grad_(False) for _ in range(2))
+        weights = {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"}
+        groups = {"all": {"targets": ["Linear"], "weights": weights}}
+        config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+        quantization.apply_quantization_config(model, config)
+        for name, module in model.named_modules():
+            if hasattr(module, "weight_g_idx"):
+                random = torch.Generator().manual_seed(0)
+                module.weight_g_idx.copy_(
+                    torch.randperm(module.in_features, generator=random) // 32
+                )
+                module.weight_scale.uniform_(0.03, 0.06)
+                module.weight_zero_point.random_(-3, 3)
+                dense = fake_quantize(
+                    *(module.weight, module.weight_scale, module.weight_zero_point),
+                    *(module.quantization_scheme.weights, module.weight_g_idx),
+                )
+                twin.get_submodule(name).weight.copy_(dense)
+        compressor = ModelCompressor.from_pretrained_model(model, None, "pack-quantized")
+        compressor.compress_model(model)
+        model.save_pretrained(out)
+        compressor.update_config(out)
+        return twin
+
+    return "compressed-tensors", write
+
+
 _MIXED = {"+:.*down_proj": {"bits": 8, "group_size": 64}, "+:.*k_proj": {"bits": 8}}
 WRITERS = {
     "gptq-ordered": gptqmodel(bits=4, group_size=32, desc_act=True, sym=False),
@@ -145,6 +179,7 @@ WRITERS = {
     ),
     "auto-round-awq": auto_round(group_size=32, sym=False),
     "auto-round-own": auto_round("auto_round:gptqmodel", group_size=32, sym=False),
+    "compressed-ordered": compressed_in_order(),  # compressed-tensors 0.13
     "modelopt": modelopt("FP8_DEFAULT_CFG"),
     "modelopt-rows": modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }

@@ -4,7 +4,7 @@ Its lists of modules that are left out or treated otherwise are not needed: each
 tell whether it is quantized, to how many bits, and which of the config's groups it has.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +34,8 @@ class Format:
 def read_format(config: object) -> Format:
     if not isinstance(config, dict):
         raise StartupError(f"config.json: quantization_config must be an object, not {config!r}")
-    method = _choice(config, "quant_method", *_READERS, default="")
+    unnamed = "modelopt" if "quant_algo" in config else ""
+    method = _choice(config, "quant_method", *_READERS, default=unnamed)
     blocks = {(1, size) for size in _anywhere(config, "group_size", "q_group_size")}
     for block in _anywhere(config, "weight_block_size", "block_structure", "group_size", kind=list):
         if len(block) != 2 or any(type(size) is not int or size < 1 for size in block):
@@ -99,7 +100,7 @@ def _modelopt(config: Config) -> Format:
     return Format(names, "fp8", rounds_inputs=way != "FP8_PB_WO", blocks=blocks)
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Config], Format]] = {
     "fp8": _fp8,
     "awq": _awq,
     "gptq": _gptq,

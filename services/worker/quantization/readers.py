@@ -201,7 +201,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 
 def _awq_fields(words: Tensor) -> Tensor:
-    return _fields(words, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+    return _fields(words, 4).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
 
 def _along_inputs(words: Tensor, bits: int) -> _Read:
