@@ -129,6 +129,7 @@ def _as_messages(requests: list[Request]) -> list[pb.GenerateRequest]:
     return [
         pb.GenerateRequest(
             request_id=str(index),
+            adapter=request.adapter,
             tokens=pb.Tokens(ids=request.prompt),
             sampling=pb.Sampling(temperature=request.temperature, top_p=1, top_k=-1),
             stopping=pb.Stopping(max_tokens=request.output_tokens, ignore_eos=True),
@@ -168,7 +169,7 @@ def _record(answer: Answer, at: float, response: pb.GenerateResponse) -> None:
 
 def _as_json(request: Request, model: str) -> bytes:
     body = {
-        "model": model,
+        "model": f"{model}:{request.adapter}" if request.adapter else model,
         "prompt": request.prompt,
         "max_tokens": request.output_tokens,
         "temperature": request.temperature,

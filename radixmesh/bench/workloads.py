@@ -14,6 +14,7 @@ class Request:
     prompt: list[int]
     output_tokens: int
     temperature: float = 0.0
+    adapter: str = ""
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class FusedBackend:
         }
         # One without a window, if there is one: it orders the rows by their shared prefixes.
         self._lead, *self._others = self._lanes.values()
-        self._adapters = pool.adapters and AdapterLane(pool.adapters, self._row_buckets)
+        self._adapters = AdapterLane(pool.adapters, self._row_buckets) if pool.adapters else None
 
         ints, spans = partial(torch.zeros, dtype=torch.int32, device=pool.device), largest.spans
         self._last_tokens = ints(slots + 1)  # Padding samples into the last one.
@@ -120,7 +120,7 @@ class FusedBackend:
         if masked := masks is not None:
             self._upload_masks(masks, spans)
         # Few adapters change the head, so that has no graphs.
-        adapters = self._adapters and self._adapters.of_head
+        adapters = self._adapters.of_head if self._adapters else None
         if self._vocabulary:
             # Outside the graph: only the first rank has masks, and NCCL needs all to launch alike.
             self._logits[:spans] = self._vocabulary.join(self._own_logits(spans, adapters))
