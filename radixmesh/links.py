@@ -42,6 +42,9 @@ PROFILE_STEPS = 1000
 PROFILE_SECONDS = 300
 """How long a worker may take to start or to write one, in which it sends nothing."""
 
+HOLD_SECONDS = 3600
+"""How long a worker may take to load other weights, or to release or resume its memory."""
+
 REFUSALS = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED
 """Of another version, and of another secret."""
 

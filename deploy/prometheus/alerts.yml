@@ -75,7 +75,7 @@ groups:
           summary: The {{ $labels.service }} at {{ $labels.instance }} does not become ready.
 
       - alert: RadixmeshReplicaUnusable
-        expr: max by (namespace) (radixmesh_replicas{state=~"down|other_model"}) > 0
+        expr: max by (namespace) (radixmesh_replicas{state=~"down|stale|other_model"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -346,8 +346,8 @@ class Member(_message.Message):
     pid: _builtins.int
     host: _builtins.str
     state: _builtins.str
-    """starting, ready, waiting, unresponsive, draining, drained, other_model or unknown: see
-    docs/cli.md.
+    """starting, ready, waiting, unresponsive, draining, drained, released, stale, other_model or
+    unknown: see docs/cli.md.
     """
     replica: _builtins.str
     """The name of the replica that a worker, scheduler or detokenizer belongs to."""

@@ -59,20 +59,35 @@ class AdminStub(object):
                 request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.StopProfileRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.FromString,
                 _registered_method=True)
-        self.LoadAdapter = channel.unary_unary(
-                '/radixmesh.v1alpha.Admin/LoadAdapter',
-                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
-                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+        self.GetWeights = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/GetWeights',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.GetWeightsRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
                 _registered_method=True)
-        self.UnloadAdapter = channel.unary_unary(
-                '/radixmesh.v1alpha.Admin/UnloadAdapter',
-                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
-                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+        self.UpdateWeights = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/UpdateWeights',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
                 _registered_method=True)
-        self.ListAdapters = channel.unary_unary(
-                '/radixmesh.v1alpha.Admin/ListAdapters',
-                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
-                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+        self.PauseGeneration = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/PauseGeneration',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.PauseGenerationRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+                _registered_method=True)
+        self.ContinueGeneration = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/ContinueGeneration',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.ContinueGenerationRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+                _registered_method=True)
+        self.ReleaseMemory = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/ReleaseMemory',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+                _registered_method=True)
+        self.ResumeMemory = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/ResumeMemory',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
                 _registered_method=True)
 
 
@@ -115,21 +130,40 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def LoadAdapter(self, request, context):
-        """Answers once every replica has read and checked it. One of the same name is replaced.
+    def GetWeights(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Answers once every linked replica has the new weights. If one fails, the old ones stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def UnloadAdapter(self, request, context):
-        """Requests that have begun keep it.
+    def PauseGeneration(self, request, context):
+        """Answers once nothing runs. New requests wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListAdapters(self, request, context):
+    def ContinueGeneration(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseMemory(self, request, context):
+        """Lets running requests finish, then gives the memory back to the device.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeMemory(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -163,20 +197,35 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.StopProfileRequest.FromString,
                     response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Profiles.SerializeToString,
             ),
-            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
-                    servicer.LoadAdapter,
-                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.FromString,
-                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
+            'GetWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeights,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.GetWeightsRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
             ),
-            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
-                    servicer.UnloadAdapter,
-                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.FromString,
-                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
             ),
-            'ListAdapters': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListAdapters,
-                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.FromString,
-                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
+            'PauseGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseGeneration,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.PauseGenerationRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
+            ),
+            'ContinueGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.ContinueGeneration,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.ContinueGenerationRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
+            ),
+            'ReleaseMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseMemory,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
+            ),
+            'ResumeMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeMemory,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -325,7 +374,7 @@ class Admin(object):
             _registered_method=True)
 
     @staticmethod
-    def LoadAdapter(request,
+    def GetWeights(request,
             target,
             options=(),
             channel_credentials=None,
@@ -338,9 +387,9 @@ class Admin(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/radixmesh.v1alpha.Admin/LoadAdapter',
-            radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
-            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+            '/radixmesh.v1alpha.Admin/GetWeights',
+            radixmesh_dot_v1alpha_dot_admin__pb2.GetWeightsRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
             options,
             channel_credentials,
             insecure,
@@ -352,7 +401,7 @@ class Admin(object):
             _registered_method=True)
 
     @staticmethod
-    def UnloadAdapter(request,
+    def UpdateWeights(request,
             target,
             options=(),
             channel_credentials=None,
@@ -365,9 +414,9 @@ class Admin(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/radixmesh.v1alpha.Admin/UnloadAdapter',
-            radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
-            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+            '/radixmesh.v1alpha.Admin/UpdateWeights',
+            radixmesh_dot_v1alpha_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
             options,
             channel_credentials,
             insecure,
@@ -379,7 +428,7 @@ class Admin(object):
             _registered_method=True)
 
     @staticmethod
-    def ListAdapters(request,
+    def PauseGeneration(request,
             target,
             options=(),
             channel_credentials=None,
@@ -392,9 +441,90 @@ class Admin(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/radixmesh.v1alpha.Admin/ListAdapters',
-            radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
-            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+            '/radixmesh.v1alpha.Admin/PauseGeneration',
+            radixmesh_dot_v1alpha_dot_admin__pb2.PauseGenerationRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ContinueGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/ContinueGeneration',
+            radixmesh_dot_v1alpha_dot_admin__pb2.ContinueGenerationRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/ReleaseMemory',
+            radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/ResumeMemory',
+            radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
             options,
             channel_credentials,
             insecure,

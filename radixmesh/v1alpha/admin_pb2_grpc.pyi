@@ -43,11 +43,15 @@ class AdminStub:
     """Starts torch's profiler in the worker of every replica."""
     StopProfile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]
     """Answers once the files are written."""
-    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]
-    """Answers once every replica has read and checked it. One of the same name is replaced."""
-    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]
-    """Requests that have begun keep it."""
-    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]
+    GetWeights: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetWeightsRequest, _admin_pb2.Weights]
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.Weights]
+    """Answers once every linked replica has the new weights. If one fails, the old ones stay."""
+    PauseGeneration: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PauseGenerationRequest, _admin_pb2.Weights]
+    """Answers once nothing runs. New requests wait."""
+    ContinueGeneration: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ContinueGenerationRequest, _admin_pb2.Weights]
+    ReleaseMemory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]
+    """Lets running requests finish, then gives the memory back to the device."""
+    ResumeMemory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -64,11 +68,15 @@ class AdminAsyncStub(AdminStub):
     """Starts torch's profiler in the worker of every replica."""
     StopProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.StopProfileRequest, _admin_pb2.Profiles]  # type: ignore[assignment]
     """Answers once the files are written."""
-    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
-    """Answers once every replica has read and checked it. One of the same name is replaced."""
-    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
-    """Requests that have begun keep it."""
-    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
+    GetWeights: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetWeightsRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    """Answers once every linked replica has the new weights. If one fails, the old ones stay."""
+    PauseGeneration: _aio.UnaryUnaryMultiCallable[_admin_pb2.PauseGenerationRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    """Answers once nothing runs. New requests wait."""
+    ContinueGeneration: _aio.UnaryUnaryMultiCallable[_admin_pb2.ContinueGenerationRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    ReleaseMemory: _aio.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    """Lets running requests finish, then gives the memory back to the device."""
+    ResumeMemory: _aio.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]  # type: ignore[assignment]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -114,26 +122,48 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Answers once the files are written."""
 
     @_abc_1.abstractmethod
-    def LoadAdapter(
+    def GetWeights(
         self,
-        request: _admin_pb2.LoadAdapterRequest,
+        request: _admin_pb2.GetWeightsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
-        """Answers once every replica has read and checked it. One of the same name is replaced."""
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]: ...
 
     @_abc_1.abstractmethod
-    def UnloadAdapter(
+    def UpdateWeights(
         self,
-        request: _admin_pb2.UnloadAdapterRequest,
+        request: _admin_pb2.UpdateWeightsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
-        """Requests that have begun keep it."""
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]:
+        """Answers once every linked replica has the new weights. If one fails, the old ones stay."""
 
     @_abc_1.abstractmethod
-    def ListAdapters(
+    def PauseGeneration(
         self,
-        request: _admin_pb2.ListAdaptersRequest,
+        request: _admin_pb2.PauseGenerationRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]: ...
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]:
+        """Answers once nothing runs. New requests wait."""
+
+    @_abc_1.abstractmethod
+    def ContinueGeneration(
+        self,
+        request: _admin_pb2.ContinueGenerationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]: ...
+
+    @_abc_1.abstractmethod
+    def ReleaseMemory(
+        self,
+        request: _admin_pb2.MemoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]:
+        """Lets running requests finish, then gives the memory back to the device."""
+
+    @_abc_1.abstractmethod
+    def ResumeMemory(
+        self,
+        request: _admin_pb2.MemoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]: ...
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -44,6 +44,12 @@ _LISTED = {
         /radixmesh.v1alpha.Admin/GetStatus /radixmesh.v1alpha.Admin/Drain
         /radixmesh.v1alpha.Admin/Undrain /radixmesh.v1alpha.Admin/StartProfile
         /radixmesh.v1alpha.Admin/StopProfile
+        /update_weights_from_disk /update_weights_from_tensor /update_weight_version
+        /pause_generation /continue_generation /release_memory_occupation
+        /resume_memory_occupation /v1alpha/weights /radixmesh.v1alpha.Admin/GetWeights
+        /radixmesh.v1alpha.Admin/UpdateWeights /radixmesh.v1alpha.Admin/PauseGeneration
+        /radixmesh.v1alpha.Admin/ContinueGeneration /radixmesh.v1alpha.Admin/ReleaseMemory
+        /radixmesh.v1alpha.Admin/ResumeMemory
     """,
 }
 TABLE = {name: access for access, names in _LISTED.items() for name in names.split()}

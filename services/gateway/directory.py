@@ -60,9 +60,11 @@ class Directory:
         status = Status(members=self._roster.members, store_error=self._roster.error)
         for address, replica in self._fleet.peers.items():
             name, state = self._names[address], self._fleet.state_of(address)
-            status.replicas.add(
+            told = status.replicas.add(
                 name=name, address=address, state=state, sequences=len(replica.ledger)
             )
+            if replica.model:
+                told.weight_version, told.error = replica.model.version, replica.error
         own = self._own.service, self._own.host, self._own.pid
         if own not in [(each.service, each.host, each.pid) for each in status.members]:
             status.members.append(self._own)
@@ -149,7 +151,8 @@ class Directory:
         if member.state != "ready" or not member.replica:
             return member.state
         states = {replica.state for replica in status.replicas if replica.name == member.replica}
-        return next((state for state in ("ready", "drained") if state in states), "waiting")
+        shown = "ready", "drained", "released", "stale"
+        return next((state for state in shown if state in states), "waiting")
 
 
 def _split(addresses: str) -> list[str]:

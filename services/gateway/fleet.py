@@ -21,6 +21,7 @@ from radixmesh.services.gateway.ledger import Ledger
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.routing import Router
+from radixmesh.services.gateway.updates.course import Course
 from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Fleet:
         """Those that get sequences."""
         self.on_models: Callable[[list[ServedModel]], None] = lambda _: None
         """Is told theirs after each change, unless there are none."""
+        self.on_links: Callable[[], None] = lambda: None
+        self.course = Course()
         self._settings = settings
         self._given = set(filter(None, settings.detokenizer_address.split(",")))
         self._identity: object = None
@@ -55,15 +58,24 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return bool(self.serving)
+        """Also while an operator holds requests back, who must still be able to reach us."""
+        return bool(self.serving or (self.course.holds_new and self.model))
+
+    @property
+    def parked(self) -> int:
+        return len(self._parked)
 
     def add(self, generation: Generation) -> None:
-        serving = self.serving
-        if len(serving) > 1:
+        serving, model = self.serving, self.model
+        if not (serving and model) or (self.course.holds_new and self._must_wait(generation)):
+            ledger = self._parked
+        elif generation.model is not model and not generation.move_to(model):
+            return
+        elif len(serving) > 1:
             own = {address: replica.ledger.active for address, replica in serving.items()}
             ledger = serving[self._router.choose(generation.order.sequence, own)].ledger
         else:
-            ledger = next(iter(serving.values())).ledger if serving else self._parked
+            ledger = next(iter(serving.values())).ledger
         ledger.add(generation)
 
     def ledger_of(self, generation: Generation) -> Ledger:
@@ -92,7 +104,23 @@ class Fleet:
             return "ready"
         if not (replica := self.peers[address]).ready:
             return "down"
-        return "drained" if self._fits(replica) else "other_model"
+        if self._fits(replica):
+            return "released" if _is_released(replica) else "drained"
+        governed = replica.model and self.course.governs(replica.model.info)
+        return "stale" if governed else "other_model"
+
+    def steer(self, course: Course) -> None:
+        if course != self.course:
+            self.course = course
+            self._rearrange()
+
+    def expire_parked(self) -> None:
+        """No scheduler watches their deadlines."""
+        now = time.monotonic()
+        for generation in [each for each in self._parked if (each.request.deadline or now) < now]:
+            self._parked.cancel(generation)
+            message = "the deadline passed while the request waited for the model"
+            generation.fail(ApiError(Reason.DEADLINE_EXCEEDED, message))
 
     def drain(self, addresses: Set[str]) -> None:
         """From now on, use these only while there is no other."""
@@ -117,33 +145,50 @@ class Fleet:
     def _fits(self, replica: Replica) -> bool:
         return replica.model is not None and _identity(replica.model) == self._identity
 
+    def _must_wait(self, generation: Generation) -> bool:
+        return self.course.paused or not (generation.id or generation.request.resumed)
+
     def _rearrange(self) -> None:
-        """After any change of a link or a drain, put every sequence where it now belongs."""
-        # A replica that was only found in the store may be another server's, with another model.
-        own = [each for at, each in self.peers.items() if at in (self._given or self.peers)]
-        offered = [_identity(replica.model) for replica in own if replica.model]
-        if offered and self._identity not in offered:
-            self.fail_all("the model came back with other weights")
-            self._identity = offered[0]
+        """After any change of a link, a drain or the course, put each sequence where it belongs."""
+        self._choose_identity()
         fitting = {at: each for at, each in self.peers.items() if self._fits(each)}
-        willing = {at: each for at, each in fitting.items() if at not in self._draining}
-        was_ready, self.serving = self.ready, willing or fitting
+        able = {at: each for at, each in fitting.items() if not _is_released(each)}
+        self.serving = {at: each for at, each in able.items() if at not in self._draining} or able
         self._router.use(self.serving)
-        if models := [replica.model for replica in self.serving.values() if replica.model]:
+        if models := [each.model for each in (self.serving or fitting).values() if each.model]:
             self.model = min(models, key=lambda model: model.max_length)
             self.on_models(models)
-            if self._give_up:
-                self._give_up.cancel()
-        elif was_ready:
+        if self.ready and self._give_up:
+            self._give_up.cancel()
+            self._give_up = None
+        elif self.model and not (self.ready or self._give_up):
             seconds = self._settings.recovery_timeout
             message = f"the model did not come back within {seconds:g} s"
             self._give_up = asyncio.get_running_loop().call_later(seconds, self.fail_all, message)
         self._move()
+        self.on_links()
+
+    def _choose_identity(self) -> None:
+        # A replica that was only found in the store may be another server's, with another model.
+        own = [each for at, each in self.peers.items() if at in (self._given or self.peers)]
+        models, course = [replica.model for replica in own if replica.model], self.course
+        if governed := [model for model in models if course.governs(model.info)]:
+            if self._identity not in (wanted := [_identity(each, course) for each in governed]):
+                self._identity = wanted[0]
+                for replica in self.peers.values():
+                    for generation in replica.ledger.hand_over():
+                        self._parked.add(generation)
+            return
+        # Of a worker that has been told to change, we have yet to read the course.
+        fresh = [model for model in models if not model.info.holding.serial]
+        if fresh and self._identity not in map(_identity, models):
+            self.fail_all("the model came back with other weights")
+            self._identity = _identity(fresh[0])
 
     def _move(self) -> None:
-        moving = self._parked.hand_over() if self.ready else []
+        moving = self._parked.hand_over() if self.serving else []
         for replica in self.peers.values():
-            if replica.address in self.serving:
+            if replica.address in self.serving and not self.course.paused:
                 continue
             patience_ends = replica.lost_at + self._settings.recovery_timeout / 2
             waits = not replica.ready and time.monotonic() < patience_ends
@@ -152,10 +197,10 @@ class Fleet:
                 if not (waits and suspect):
                     replica.ledger.cancel(generation)
                     moving.append(generation)
-        if moving and self.ready:
-            log.info("continuing %d requests", len(moving))
-        elif moving:
+        if moving and not self.ready:
             log.warning("lost the link to the model; %d requests wait", len(moving))
+        elif moving and not self.course.holds_new:
+            log.info("continuing %d requests", len(moving))
         for generation in moving:
             self.add(generation)
 
@@ -181,7 +226,12 @@ class Fleet:
             await asyncio.sleep(_LOAD_SECONDS)
 
 
-def _identity(model: ServedModel) -> object:
-    """Random weights of any shape have the same id."""
+def _is_released(replica: Replica) -> bool:
+    return bool(replica.model and replica.model.info.holding.released)
+
+
+def _identity(model: ServedModel, course: Course | None = None) -> object:
+    """As it is, or as a course wants it. Random weights of any shape have the same id."""
     info = model.info
-    return model.weights_id, model.task, info.architecture, info.vocab_size, info.hidden_size
+    weights = (course.weights_id, course.version) if course else (model.weights_id, model.version)
+    return weights, model.task, info.architecture, info.vocab_size, info.hidden_size

@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from radixmesh import startup, tracing
 from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
@@ -25,6 +25,9 @@ from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tally import tally
 from radixmesh.services.gateway.tenants import caller
 from radixmesh.services.gateway.tokenizer import TokenizerPool
+
+if TYPE_CHECKING:
+    from radixmesh.services.gateway.updates.calls import Updates
 
 Choices = list[Generation]
 """Of one request."""
@@ -59,10 +62,13 @@ def new_id(prefix: str = "") -> str:
 
 class Gateway:
     records: Records
+    updates: "Updates"
 
     def __init__(self, fleet: Fleet, tokenizer: TokenizerPool) -> None:
         self.fleet = fleet
         self.tokenizer = tokenizer
+        self.refusal = ""
+        """Why no new request is taken, if none is."""
         self._encoding: dict[Request, _Encoding] = {}
         """The requests at the tokenizer."""
         self._admission = Admission()
@@ -72,6 +78,11 @@ class Gateway:
         return self.fleet.ready and self.tokenizer.ready and not startup.leaving.is_set()
 
     @property
+    def is_held(self) -> bool:
+        """Ready, but told to start nothing now."""
+        return self.ready and self.fleet.course.holds_new
+
+    @property
     def open_sequences(self) -> int:
         """Those that their clients have not read to the end."""
         return self._admission.sequences
@@ -79,13 +90,15 @@ class Gateway:
     @property
     def model(self) -> ServedModel:
         if self.fleet.model is None:
-            raise ApiError(Reason.UNAVAILABLE, "the model is not ready")
+            raise ApiError(Reason.UNAVAILABLE, self.refusal or "the model is not ready")
         return self.fleet.model
 
     def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
         """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
         if startup.leaving.is_set() and not first_place:
             raise ApiError(Reason.UNAVAILABLE, "this gateway is shutting down: try again")
+        if self.refusal:
+            raise ApiError(Reason.UNAVAILABLE, self.refusal)
         model = self.model
         if draft.resume:
             resume.recall(draft, draft.resume, model)
@@ -136,11 +149,13 @@ class Gateway:
             if encoding or self.fleet.ledger_of(generation).cancel(generation):
                 generation.finish(Finish("cancelled"))
 
-    def open_choices(self) -> list[Choices]:
+    def open_choices(self, of_all: bool = False) -> list[Choices]:
         """Those of the caller's tenant, by request."""
         groups = {request: encoding.choices for request, encoding in self._encoding.items()}
         for generation in self.fleet:
             groups.setdefault(generation.request, []).append(generation)
+        if of_all:
+            return list(groups.values())
         name = caller().name
         return [choices for request, choices in groups.items() if request.tenant.name == name]
 
@@ -208,7 +223,8 @@ class Gateway:
                 encoded = await guides.encode_with_grammar(encode, self.tokenizer, draft)
             finally:
                 self._encoding.pop(request, None)
-            if self.model.weights_id != request.model.weights_id:
+            updated = self.model.info.holding.serial  # An update keeps the tokenizer.
+            if not updated and self.model.weights_id != request.model.weights_id:
                 raise ApiError(Reason.UNAVAILABLE, "the model came back with other weights")
             output_limit(encoded.count, draft, request.model)  # an overlong prompt has no ids
             order.sequence.second_segment_start = encoded.second_segment_start

@@ -12,7 +12,7 @@ from radixmesh.services.gateway import limits
 from radixmesh.services.gateway.admission import Place
 from radixmesh.services.gateway.deltas import Delta, text_of
 from radixmesh.services.gateway.draft import Draft
-from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.output import Finish, Logprob, Output
 from radixmesh.services.gateway.tally import tally
@@ -48,6 +48,7 @@ class Request:
         self.place = place
         self.source = source
         self.model = model
+        self.cache_salt = draft.cache_salt
         self.first_place = first_place
         """Of its choices, among those of all prompts of a call."""
         self.accepted_at = time.monotonic()
@@ -131,6 +132,8 @@ class Generation:
     ) -> None:
         self.request = request
         self.index = index
+        self.model = request.model
+        """The one that its order is for."""
         self.place = request.first_place + index
         self.order = order
         """With what has come since, all that a replica needs to continue."""
@@ -209,6 +212,18 @@ class Generation:
         sequence.output = pack(self.token_ids)
         if self.token_ids and sequence.HasField("hidden_states_start"):
             sequence.hidden_states_start = self.request.prompt_tokens - 1 + len(self.token_ids)
+
+    def move_to(self, model: ServedModel) -> bool:
+        """Fails instead if its request has anything from other weights."""
+        request = self.request
+        if not (request.begun or request.resumed):
+            request.model = model
+        elif request.model.weights_id != model.weights_id:
+            message = f"the weights that began this request (version {request.model.version})"
+            self.fail(ApiError(Reason.WEIGHTS_CHANGED, f"{message} have been replaced"))
+            return False
+        self.model, self.order.sequence.cache_key = model, model.cache_key(request.cache_salt)
+        return True
 
     def finish(self, finish: Finish) -> None:
         if self.read:

@@ -26,6 +26,7 @@ from radixmesh.services.gateway.http import (
     responses,
     sessions,
     tokens,
+    updates,
 )
 from radixmesh.services.gateway.http.status import StatusApi
 from radixmesh.services.gateway.keys import Keys
@@ -35,6 +36,8 @@ from radixmesh.services.gateway.rpc.service import register
 from radixmesh.services.gateway.series import Series
 from radixmesh.services.gateway.sessions.records import Records
 from radixmesh.services.gateway.tokenizer import TokenizerPool
+from radixmesh.services.gateway.updates.calls import Updates
+from radixmesh.services.gateway.updates.follower import Follower
 from radixmesh.settings import Settings, host_and_port, is_local
 from radixmesh.startup import freeze_heap
 from radixmesh.store import open_store
@@ -55,6 +58,9 @@ async def serve(settings: Settings) -> None:
         process.describe = Series(gateway, directory).describe
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
+        follower = Follower(gateway, directory.store, settings)
+        await follower.start()
+        gateway.updates = Updates(follower, fleet, settings)
 
         https = grpcs = None
         if settings.ssl_certfile:
@@ -78,7 +84,7 @@ async def serve(settings: Settings) -> None:
         freeze_heap()
         try:
             leaving = finish_work(gateway, http, rpc, settings.shutdown_timeout)
-            await links.until_first_ends(directory.run(), leaving)
+            await links.until_first_ends(directory.run(), follower.run(), leaving)
         finally:
             gateway.close()
             await asyncio.sleep(0.05)  # for the handlers to tell their clients
@@ -101,6 +107,7 @@ async def _listen_http(
         **pooling.routes(gateway),
         **tokens.routes(gateway),
         **profiles.routes(gateway.fleet),
+        **updates.routes(gateway.updates),
         **sessions.routes(gateway.records),
     }
     server = web.Server(

@@ -24,6 +24,7 @@ class ServedModel:
         self.name = settings.served_model_name or info.path
         self.task = _TASKS.get(info.task, "generate")
         self.weights_id = info.weights_id
+        self.version = info.holding.weights.name or "default"
         self.tokenizer_id = hello.tokenizer_id
         self.fingerprint = "fp_" + self._digest([info.dtype, info.device]).hex()[:12]
         self.vocab_size = info.vocab_size

@@ -48,6 +48,8 @@ class Replica:
         self.model: ServedModel | None = None
         """Set while it is linked."""
         self.lost_at = 0.0
+        self.error = ""
+        """Why it lacks the wanted weights, or could not release or resume its memory."""
         self._settings = settings
         self._on_change = on_change
         self._outbox: Orders | None = None

@@ -14,7 +14,7 @@ from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.tally import Usage, tally
 
 _RANKS = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
-_REPLICA_STATES = "ready", "drained", "down", "other_model"
+_REPLICA_STATES = "ready", "drained", "released", "stale", "down", "other_model"
 
 
 class Series:
@@ -99,6 +99,7 @@ class Series:
             page.gauge("radixmesh_replicas", "That this gateway knows.", states[state], state=state)
         help = "1 if the store of members answered last time."
         page.gauge("radixmesh_store_up", help, self._directory.reaches_store)
+        page.gauge("radixmesh_paused", "1 while generation is paused.", fleet.course.paused)
         help = "Sequences whose clients have yet to read their end."
         page.gauge("radixmesh_open_sequences", help, gateway.open_sequences)
         for lost, count in ("replica", tally.moved), ("gateway", tally.resumed):

@@ -129,6 +129,9 @@ class Epoch:
             for command in frame.commands:
                 if command.kind == pb.COMMAND_KIND_PREFIXES:
                     listings.put_nowait(command.id)
+                elif command.kind == pb.COMMAND_KIND_HOLD and self._is_busy():
+                    reply = pb.Reply(id=command.id, error="sequences run or wait")
+                    self._clients[client].put(Updates(replies=[reply]))
                 elif command.kind in FOR_WORKER:
                     self._errands.send(command, self._clients[client])
                 elif command.kind in ADAPTER_COMMANDS:
@@ -141,6 +144,9 @@ class Epoch:
                     self._report()  # A gateway takes a reply to mean that no refusal is to come.
                     self._clients[client].put(Updates(replies=[core.execute(command)]))
             self._wake.set()
+
+    def _is_busy(self) -> bool:
+        return any(client.sequences for client in self._clients)
 
     def _submit(self, client: Client, order: pb.Sequence, now: float) -> None:
         try:

@@ -6,7 +6,12 @@ from radixmesh.links import Outbox
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.worker_pb2 import Plans
 
-FOR_WORKER = pb.COMMAND_KIND_START_PROFILE, pb.COMMAND_KIND_STOP_PROFILE
+FOR_WORKER = (
+    pb.COMMAND_KIND_START_PROFILE,
+    pb.COMMAND_KIND_STOP_PROFILE,
+    pb.COMMAND_KIND_CHECK_WEIGHTS,
+    pb.COMMAND_KIND_HOLD,
+)
 
 
 class Errands:

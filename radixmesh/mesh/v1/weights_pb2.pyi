@@ -123,24 +123,31 @@ class WantedWeights(_message.Message):
 
     SERIAL_FIELD_NUMBER: _builtins.int
     MODEL_PATH_FIELD_NUMBER: _builtins.int
+    FIRST_ID_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     NEXT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
+    PAUSE_AFTER_FIELD_NUMBER: _builtins.int
     ABORTS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """Grows with each change. It is at least the time in milliseconds, in case the store is emptied."""
     model_path: _builtins.str
-    """As ModelInfo.path. This says nothing about workers that were started with another."""
+    """The ModelInfo.path and .weights_id that workers began with. This record says nothing about
+    those that were started with another model.
+    """
+    first_id: _builtins.str
     error: _builtins.str
     """Why the last update was given up, if it was."""
     paused: _builtins.bool
+    pause_after: _builtins.bool
+    """Become paused once `next` is current."""
     aborts: _builtins.int
     """A gateway that sees this change aborts all its requests."""
     @_builtins.property
     def weights(self) -> Global___Version:
-        """Unset until the first update begins."""
+        """Unset until the first update or release."""
 
     @_builtins.property
     def next(self) -> Global___Version:
@@ -155,16 +162,18 @@ class WantedWeights(_message.Message):
         *,
         serial: _builtins.int = ...,
         model_path: _builtins.str = ...,
+        first_id: _builtins.str = ...,
         weights: Global___Version | None = ...,
         next: Global___Version | None = ...,
         error: _builtins.str = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
         paused: _builtins.bool = ...,
+        pause_after: _builtins.bool = ...,
         aborts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["next", b"next", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "error", b"error", "model_path", b"model_path", "next", b"next", "paused", b"paused", "released", b"released", "serial", b"serial", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "error", b"error", "first_id", b"first_id", "model_path", b"model_path", "next", b"next", "pause_after", b"pause_after", "paused", b"paused", "released", b"released", "serial", b"serial", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

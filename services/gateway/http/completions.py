@@ -10,6 +10,7 @@ from radixmesh.arrays import unpack
 from radixmesh.services.gateway import bulk
 from radixmesh.services.gateway.deltas import Delta, text_of
 from radixmesh.services.gateway.draft import Draft
+from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.generation import Generation, Request
 from radixmesh.services.gateway.http import guides, io, logprobs
@@ -73,7 +74,6 @@ class Answer(ABC):
             "object": kind,
             "created": int(time.time()),
             "model": first.model.name,
-            "system_fingerprint": first.model.fingerprint,
         }
 
     async def send(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -83,7 +83,10 @@ class Answer(ABC):
         choices = await bulk.write(
             bulk.numbers_in(whole), lambda: [io.encoded(self._choice(*each)) for each in whole]
         )
+        for each in self._stream.requests:
+            self._name_weights(each)
         answer = {**self._head, "choices": choices, "usage": usage(self._stream.requests)}
+        answer["metadata"] = {"weight_version": each.model.version}
         answer["timings"] = timings(self._stream.requests)
         return io.json_response(answer)
 
@@ -91,7 +94,15 @@ class Answer(ABC):
     def _content(self, generation: Generation, output: Output) -> Json:
         """A choice's text and logprobs."""
 
+    def _name_weights(self, request: Request) -> None:
+        """They are certain only once a request has begun."""
+        fingerprint = request.model.fingerprint
+        if self._head.setdefault("system_fingerprint", fingerprint) != fingerprint:
+            raise ApiError(Reason.WEIGHTS_CHANGED, "the weights were replaced between the prompts")
+
     def _event(self, generation: Generation, output: Output) -> bytes:
+        if not output.offset:
+            self._name_weights(generation.request)
         news = output.text or output.deltas or output.logprobs or output.finish
         if output.offset and not (news or self._body.return_token_ids):
             return b""

@@ -90,7 +90,7 @@ class Answer:
             "completion_tokens": output.end,
             "cached_tokens": generation.cached_tokens,
             "reasoning_tokens": 0,
-            "weight_version": "default",
+            "weight_version": request.model.version,
             "num_retractions": generation.preemptions,
             **{name: entries.raw() for name, entries in self._lists.items()},
         }

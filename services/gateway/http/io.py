@@ -101,7 +101,7 @@ def event(value: object) -> bytes:
 
 
 def error_event(error: ApiError) -> bytes:
-    return event(_error_body(error))
+    return event(error_body(error))
 
 
 async def send_events(
@@ -187,7 +187,7 @@ def dispatcher(routes: Routes, keys: Keys) -> Handler:
             return await handler(request)
         except ApiError as error:
             tally.refused(error)
-            response = json_response(_error_body(error), error.reason.http_status)
+            response = json_response(error_body(error), error.reason.http_status)
             if error.retryable:
                 response.headers["Retry-After"] = str(error.retry_seconds)
             else:  # OpenAI's clients would repeat a 409 or a 500, and so perhaps a worker's crash.
@@ -214,7 +214,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
-def _error_body(error: ApiError) -> dict[str, object]:
+def error_body(error: ApiError) -> dict[str, object]:
     status = error.reason.http_status
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {

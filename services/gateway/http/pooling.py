@@ -245,5 +245,6 @@ def _meta(request: Request) -> Json:
         "finish_reason": {"type": "length", "length": 0},
         "prompt_tokens": request.prompt_tokens,
         "cached_tokens": request.cached_tokens,
+        "weight_version": request.model.version,
         **meta_times(request),
     }

@@ -190,6 +190,7 @@ class Answer:
             else None,
             "output": self._items.whole(output, scored, "completed" if completed else "incomplete"),
             "timings": self._timings,
+            "weight_version": request.model.version,
             "usage": {
                 "input_tokens": request.prompt_tokens,
                 "input_tokens_details": {

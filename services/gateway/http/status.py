@@ -81,6 +81,8 @@ class StatusApi:
         return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def health_generate(self, request: web.BaseRequest) -> web.Response:
+        if self._gateway.is_held:
+            return web.Response()
         with suppress(ApiError, TimeoutError):
             if self._gateway.ready:
                 task = self._gateway.model.task
@@ -111,7 +113,7 @@ class StatusApi:
         info = {
             **self._names(),
             "is_generation": model.task == "generate",
-            "weight_version": "default",
+            "weight_version": model.version,
             "preferred_sampling_params": model.default_sampling,
             "model_type": model.info.model_type,
             "architectures": [model.info.architecture],
@@ -204,7 +206,7 @@ class StatusApi:
     def _names(self) -> Json:
         model = self._gateway.model
         return {
-            "model_path": model.info.path,
+            "model_path": self._gateway.updates.state().model_path or model.info.path,
             "served_model_name": model.name,
             "tokenizer_path": self._gateway.tokenizer.greeting.path,
         }

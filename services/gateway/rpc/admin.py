@@ -3,12 +3,13 @@
 from radixmesh.services.gateway import profiles
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.fleet import Fleet
+from radixmesh.services.gateway.updates.calls import Updates
 from radixmesh.v1alpha import admin_pb2 as pb
 
 
 class Admin:
-    def __init__(self, directory: Directory, fleet: Fleet) -> None:
-        self._directory, self._fleet = directory, fleet
+    def __init__(self, directory: Directory, fleet: Fleet, updates: Updates) -> None:
+        self._directory, self._fleet, self._updates = directory, fleet, updates
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: object) -> pb.Status:
         return await self._directory.status()
@@ -24,3 +25,25 @@ class Admin:
 
     async def StopProfile(self, request: pb.StopProfileRequest, context: object) -> pb.Profiles:
         return pb.Profiles(paths=await profiles.stop(self._fleet))
+
+    async def GetWeights(self, request: pb.GetWeightsRequest, context: object) -> pb.Weights:
+        return self._updates.state()
+
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: object) -> pb.Weights:
+        return await self._updates.update(request)
+
+    async def PauseGeneration(
+        self, request: pb.PauseGenerationRequest, context: object
+    ) -> pb.Weights:
+        return await self._updates.pause(request.mode)
+
+    async def ContinueGeneration(
+        self, request: pb.ContinueGenerationRequest, context: object
+    ) -> pb.Weights:
+        return await self._updates.go_on()
+
+    async def ReleaseMemory(self, request: pb.MemoryRequest, context: object) -> pb.Weights:
+        return await self._updates.release(request.tags)
+
+    async def ResumeMemory(self, request: pb.MemoryRequest, context: object) -> pb.Weights:
+        return await self._updates.resume(request.tags)

@@ -68,6 +68,7 @@ def describe(model: ServedModel, tokenizer: TokenizerHello) -> pb.Model:
     described = pb.Model(
         name=model.name,
         fingerprint=model.fingerprint,
+        weight_version=model.version,
         architecture=model.info.architecture,
         capabilities=[
             model.task,
@@ -112,6 +113,7 @@ def _write_start(response: pb.GenerateResponse, generation: Generation) -> None:
     started.seed = request.seed
     started.prompt_tokens = request.prompt_tokens
     started.fingerprint = request.model.fingerprint
+    started.weight_version = request.model.version
     started.resume_token = resume.token_of(request)
 
 

@@ -48,7 +48,7 @@ def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) ->
     }
     name = _add(server, _SERVICE, service, handlers)
     described = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
-    admin = _add(server, described, Admin(directory, gateway.fleet), {})
+    admin = _add(server, described, Admin(directory, gateway.fleet, gateway.updates), {})
     described = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
     sessions = _add(server, described, Sessions(gateway.records), {})
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
