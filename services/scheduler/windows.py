@@ -23,6 +23,8 @@ class _Window:
     first: int
     end: int
     hit: int
+    shared: int = 0
+    """The tree has been offered those before this index."""
 
 
 class Windows(Kind):
@@ -106,8 +108,10 @@ class Windows(Kind):
 
     def share(self, sequence: Sequence, length: int) -> None:
         window = self._windows[sequence]
-        for page, own in zip(window.trail.path[window.first :], window.pages, strict=False):
-            self.shelf.keep(page, own)
+        path, end = window.trail.path, min(len(window.trail.path), window.end)
+        for index in range(max(window.shared, window.first), end):
+            self.shelf.keep(path[index], window.pages[index - window.first])
+        window.shared = end
         self._moved[sequence] = length
 
     def release(self, sequence: Sequence) -> None:

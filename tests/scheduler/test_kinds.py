@@ -1,10 +1,12 @@
 """What windows and snapshots reuse and hold. The rig checks every token, window and state."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
 from radixmesh.arrays import unpack
+from radixmesh.services.scheduler.companions import Shelf
 from radixmesh.services.scheduler.pages import LeakError
 from tests.scheduler.fake_worker import VOCABULARY, capacity
 from tests.scheduler.simulator import Rig, order
@@ -90,6 +92,13 @@ def test_a_sequence_holds_little_more_than_its_window():
     for _ in range(80):
         assert rig.core.stats().held_window_pages in (3, 4)
         rig.step()
+
+
+def test_a_page_costs_the_same_whatever_the_window():
+    rig = Rig(capacity(window=100, num_window_pages=60))
+    with patch.object(Shelf, "keep", autospec=True, side_effect=Shelf.keep) as keep:
+        run(rig, text(60), 100)
+    assert 0 < keep.call_count <= 2 * 160 // 4
 
 
 def test_a_preempted_sequence_goes_on_from_its_latest_snapshot():
