@@ -289,6 +289,9 @@ class Settings:
     enable_lora_experts: bool = _flag(
         False, "make room for adapters that change routers and experts too", "worker"
     )
+    lora_paths: str | None = _flag(
+        None, "adapters to load, each as NAME=PATH; implies --enable-lora", "gateway", "worker"
+    )
     max_lora_rank: int = _flag(
         64,
         "highest rank of an adapter's modules",

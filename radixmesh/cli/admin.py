@@ -1,4 +1,4 @@
-"""`radixmesh status` and `radixmesh drain`."""
+"""`radixmesh status`, `drain` and `adapters`."""
 
 import asyncio
 import json
@@ -11,13 +11,14 @@ from radixmesh.http_client import Server
 from radixmesh.settings import REPLICA_SERVICES
 
 _COLUMNS = "service", "replica", "state", "host", "pid", "address"
+_ADAPTER_COLUMNS = "name", "pinned", "content_id", "path"
 _ANSWER_SECONDS = 10
 
 
 def status(url: str, key: str | None, as_json: bool) -> None:
     answer = asyncio.run(_ask(url, key, "/v1alpha/status"))
     members = answer["members"]
-    print(json.dumps(members, indent=2) if as_json else _table(members))
+    print(json.dumps(members, indent=2) if as_json else _table(members, _COLUMNS))
     if answer["store_error"]:
         _note(f"these are the last known members: {answer['store_error']}")
     for replica in sorted({member["replica"] for member in members} - {""}):
@@ -35,6 +36,21 @@ def drain(url: str, key: str | None, replica: str, undo: bool) -> None:
         print(f"replica {each['name']} is {each['state']}")
 
 
+def adapters(url: str, key: str | None, action: str, body: object, as_json: bool) -> None:
+    """Load, unload or neither, and print those that are then loaded."""
+
+    async def ask() -> Any:
+        async with aclosing(Server(url, key)) as server:
+            if action != "list":
+                await server.get(f"/{action}_lora_adapter", json.dumps(body).encode())
+            return (await server.get("/v1alpha/adapters")).get("adapters")
+
+    if (loaded := asyncio.run(ask())) is None:
+        raise CommandError(f"{url} is not a Radixmesh server")
+    short = [each | {"content_id": each["content_id"][:12]} for each in loaded]
+    print(json.dumps(loaded, indent=2) if as_json else _table(short, _ADAPTER_COLUMNS))
+
+
 async def _ask(url: str, key: str | None, path: str, body: object = None) -> dict[str, Any]:
     data = None if body is None else json.dumps(body).encode()
     try:
@@ -47,9 +63,9 @@ async def _ask(url: str, key: str | None, path: str, body: object = None) -> dic
     return answer
 
 
-def _table(members: list[dict[str, Any]]) -> str:
-    rows = [[name.upper() for name in _COLUMNS]]
-    rows += [[str(member[name] or "-") for name in _COLUMNS] for member in members]
+def _table(entries: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
+    rows = [[name.upper() for name in columns]]
+    rows += [[str(entry[name] or "-") for name in columns] for entry in entries]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

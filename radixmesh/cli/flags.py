@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
+from radixmesh import lora_paths
 from radixmesh.cli import parallel, security, sglang
 from radixmesh.errors import CommandError
 from radixmesh.settings import (
@@ -35,6 +36,10 @@ _DEFAULT_RULES: dict[type, Rule] = {
     str: Rule("printable text", _is_text),
 }
 _NEEDS = {
+    "enable_lora_experts": "enable_lora",
+    "max_lora_rank": "enable_lora",
+    "max_device_loras": "enable_lora",
+    "max_loaded_loras": "enable_lora",
     "otlp_traces_endpoint": "enable_trace",
     "debug_tensor_dump_layers": "debug_tensor_dump_output_folder",
     "debug_tensor_dump_input_file": "debug_tensor_dump_output_folder",
@@ -137,6 +142,8 @@ def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any]
             }
         if flag.rule is NUMBERS:
             options |= {"nargs": "+", "action": _Join, "metavar": "N"}
+        if field.name == "lora_paths":
+            options = {"nargs": "+", "action": _Adapters, "metavar": "NAME=PATH"}
         shown = "" if field.default in (None, "") or field.type is bool else field.default
         help = flag.help if shown == "" else f"{flag.help} (default: {shown})"
         parser.add_argument(
@@ -152,6 +159,17 @@ def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any]
 class _Join(argparse.Action):
     def __call__(self, _: Any, found: argparse.Namespace, values: Any, flag: Any = None) -> None:
         setattr(found, self.dest, ",".join(values))
+
+
+class _Adapters(argparse.Action):
+    """If the flag is given again, it adds to those before."""
+
+    def __call__(self, _: Any, found: argparse.Namespace, values: Any, flag: Any = None) -> None:
+        try:
+            entries = lora_paths.parse(getattr(found, self.dest, "[]"), *values)
+        except ValueError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(found, self.dest, lora_paths.write(entries))
 
 
 def _choice(text: str) -> str:
@@ -185,13 +203,15 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         values["model_path"] = names.pop()
     for name in values.keys() & SECRETS.keys():
         values[name] = values[name] or security.from_environment(SECRETS[name], os.environ)
+    if values.get("lora_paths"):
+        values["enable_lora"] = True
     settings = parallel.read(Settings(**values))
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
     if settings.redis_url and settings.store_path:
         raise CommandError("--redis-url and --store-path each name a store: give only one")
     for name, needed in _NEEDS.items():
-        if values.get(name) and not values[needed]:
+        if getattr(settings, name) != getattr(Settings, name) and not values[needed]:
             raise CommandError(f"{spell(name)} needs {spell(needed)}")
     security.check(settings, service)
     return settings

@@ -64,9 +64,12 @@ def build_parser() -> Parser:
     drain.add_argument("--undo", action="store_true", help="let it take requests again")
     drain.set_defaults(handler=_drain, parser=drain)
 
+    _add_adapters(commands.add_parser("adapters", help="list, load or unload LoRA adapters"))
+
     chat = commands.add_parser("chat", help="chat with a running server")
     flags.add_url(chat)
     chat.add_argument("--system", metavar="TEXT", help="a system message to begin with")
+    chat.add_argument("--adapter", metavar="NAME", help="a LoRA adapter that is loaded")
     chat.add_argument(
         "--temperature",
         type=flags.checked(float, _TEMPERATURE),
@@ -84,6 +87,22 @@ def build_parser() -> Parser:
     bench.add_arguments(measure)
     measure.set_defaults(handler=bench.run, parser=measure)
     return parser
+
+
+def _add_adapters(parser: Parser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    listing = actions.add_parser("list", help="those that requests may name")
+    load = actions.add_parser("load", help="on every replica, in place of one of the same name")
+    unload = actions.add_parser("unload", help="running requests keep it")
+    for each in load, unload:
+        each.add_argument("lora_name", type=flags.checked(str), metavar="NAME")
+    help = "a folder on the workers' machines, or a hub name"
+    load.add_argument("lora_path", type=flags.checked(str), metavar="PATH", help=help)
+    load.add_argument("--pinned", action="store_true", help="never evict it from the device")
+    for each in listing, load, unload:
+        flags.add_url(each)
+        each.add_argument("--json", action="store_true", help="print an array of objects")
+        each.set_defaults(handler=_adapters, parser=each)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -126,10 +145,21 @@ def _drain(arguments: argparse.Namespace) -> None:
     drain(arguments.url, arguments.api_key, arguments.replica, arguments.undo)
 
 
+def _adapters(arguments: argparse.Namespace) -> None:
+    from radixmesh.cli.admin import adapters
+
+    given = vars(arguments)
+    body = {name: given[name] for name in ("lora_name", "lora_path", "pinned") if name in given}
+    if os.path.exists(body.get("lora_path", "")):  # The server has another working directory.
+        body["lora_path"] = os.path.abspath(body["lora_path"])
+    adapters(arguments.url, arguments.api_key, arguments.action, body, arguments.json)
+
+
 def _chat(arguments: argparse.Namespace) -> None:
     from radixmesh.cli.chat import chat
 
     options = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    options["lora_path"] = arguments.adapter
     given = {name: value for name, value in options.items() if value is not None}
     chat(arguments.url, arguments.api_key, arguments.system, given)
 

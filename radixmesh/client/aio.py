@@ -136,9 +136,10 @@ class AsyncClient:
         dimensions: int | None = None,
         truncate: bool = False,
         priority: int = 0,
+        model: str = "",
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
-        request = requests.embedding(inputs, dimensions, truncate, priority)
+        request = requests.embedding(inputs, dimensions, truncate, priority, model)
         response: pb.EmbedResponse = await self._call("Embed", request, timeout)
         return response
 
@@ -148,9 +149,10 @@ class AsyncClient:
         *,
         truncate: bool = False,
         priority: int = 0,
+        model: str = "",
         timeout: float | None = None,
     ) -> pb.ClassifyResponse:
-        request = requests.classification(inputs, truncate, priority)
+        request = requests.classification(inputs, truncate, priority, model)
         response: pb.ClassifyResponse = await self._call("Classify", request, timeout)
         return response
 

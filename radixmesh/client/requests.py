@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
     """Left out or None, an option has the model's default. inference.proto describes each."""
 
     model: str | None
+    adapter: str | None
+    """The name of a LoRA adapter that the server has loaded."""
     request_id: str | None
     n: int | None
     cache_salt: str | None
@@ -110,7 +112,8 @@ class Options(TypedDict, total=False):
 
 
 FIELDS = {
-    **{name: name for name in ("model", "request_id", "n", "cache_salt", "priority", "logprobs")},
+    **{name: name for name in ("model", "adapter", "request_id", "n", "cache_salt", "priority")},
+    "logprobs": "logprobs",
     **{field.name: f"sampling.{field.name}" for field in pb.Sampling.DESCRIPTOR.fields},
     **{field.name: f"output.{field.name}" for field in pb.OutputOptions.DESCRIPTOR.fields},
     **{
@@ -176,19 +179,26 @@ def check_names(options: Options) -> None:
 
 
 def embedding(
-    inputs: Iterable[Input], dimensions: int | None, truncate: bool, priority: int
+    inputs: Iterable[Input], dimensions: int | None, truncate: bool, priority: int, model: str
 ) -> pb.EmbedRequest:
     converted = _inputs(inputs)
     with _blaming("dimensions"):
         request = pb.EmbedRequest(inputs=converted, dimensions=dimensions, truncate=truncate)
     with _blaming("priority"):
         request.priority = priority
+    with _blaming("model"):
+        request.model = model
     return request
 
 
-def classification(inputs: Iterable[Input], truncate: bool, priority: int) -> pb.ClassifyRequest:
+def classification(
+    inputs: Iterable[Input], truncate: bool, priority: int, model: str
+) -> pb.ClassifyRequest:
     with _blaming("priority"):
-        return pb.ClassifyRequest(inputs=_inputs(inputs), truncate=truncate, priority=priority)
+        request = pb.ClassifyRequest(inputs=_inputs(inputs), truncate=truncate, priority=priority)
+    with _blaming("model"):
+        request.model = model
+    return request
 
 
 def tokenizing(

@@ -150,9 +150,10 @@ class Client:
         dimensions: int | None = None,
         truncate: bool = False,
         priority: int = 0,
+        model: str = "",
         timeout: float | None = None,
     ) -> pb.EmbedResponse:
-        request = requests.embedding(inputs, dimensions, truncate, priority)
+        request = requests.embedding(inputs, dimensions, truncate, priority, model)
         response: pb.EmbedResponse = self._call("Embed", request, timeout)
         return response
 
@@ -162,10 +163,11 @@ class Client:
         *,
         truncate: bool = False,
         priority: int = 0,
+        model: str = "",
         timeout: float | None = None,
     ) -> pb.ClassifyResponse:
         """To rerank, classify pairs of a query and a document."""
-        request = requests.classification(inputs, truncate, priority)
+        request = requests.classification(inputs, truncate, priority, model)
         response: pb.ClassifyResponse = self._call("Classify", request, timeout)
         return response
 

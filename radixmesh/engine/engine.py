@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from grpc import StatusCode
 from tqdm import tqdm
 
 from radixmesh.client.errors import RadixmeshError, invalid
@@ -30,6 +31,17 @@ class ScoreResult:
 class FlushResult:
     success: bool
     message: str
+
+    def __bool__(self) -> bool:
+        return self.success
+
+
+@dataclass(frozen=True)
+class AdapterResult:
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+    """The path of each, by name."""
 
     def __bool__(self) -> bool:
         return self.success
@@ -165,6 +177,18 @@ class Engine:
                 raise
             return FlushResult(False, str(error))
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> AdapterResult:
+        """Requests can then name it as their `lora_path`. One of the same name is replaced."""
+        path = os.path.abspath(lora_path) if os.path.exists(lora_path) else os.fspath(lora_path)
+        body = {"lora_name": lora_name, "lora_path": path, "pinned": pinned}
+        return self._background.run(self._change_adapters("/load_lora_adapter", body))
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        body = {"lora_name": lora_name}
+        return self._background.run(self._change_adapters("/unload_lora_adapter", body))
+
     def start_profile(self, **fields: Any) -> None:
         """`fields` are those of /start_profile."""
         self._background.run(self._routes.call("/start_profile", fields))
@@ -216,6 +240,15 @@ class Engine:
         body = prompts.body | {"stream": True}
         async for event in self._background.aiterate(self._routes.events("/generate", body)):
             yield event
+
+    async def _change_adapters(self, path: str, body: Body) -> AdapterResult:
+        try:
+            return AdapterResult(**await self._routes.call(path, body))
+        except RadixmeshError as error:
+            if error.status is not StatusCode.INVALID_ARGUMENT:
+                raise
+            loaded = (await self._routes.call("/v1alpha/adapters"))["adapters"]
+            return AdapterResult(False, str(error), {each["name"]: each["path"] for each in loaded})
 
     async def _score(self, *values: object) -> ScoreResult:
         names = "query", "items", "label_token_ids", "apply_softmax", "item_first"

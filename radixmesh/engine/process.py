@@ -131,6 +131,10 @@ def _spell(flags: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield from [flag] * value
         elif isinstance(value, list | tuple):
-            yield from [flag, *map(str, value)]
+            yield from [flag, *map(_word, value)]
         else:
-            yield f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+            yield f"{flag}={_word(value)}"
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value, default=os.fspath) if isinstance(value, dict) else str(value)

@@ -41,6 +41,9 @@ _LISTED = {
     Access.INFO: "/server_info /get_server_info",
     Access.ADMIN: """
         /flush_cache /start_profile /stop_profile /v1alpha/status /v1alpha/drain /v1alpha/undrain
+        /load_lora_adapter /unload_lora_adapter /v1alpha/adapters
+        /radixmesh.v1alpha.Admin/LoadAdapter /radixmesh.v1alpha.Admin/UnloadAdapter
+        /radixmesh.v1alpha.Admin/ListAdapters
         /radixmesh.v1alpha.Admin/GetStatus /radixmesh.v1alpha.Admin/Drain
         /radixmesh.v1alpha.Admin/Undrain /radixmesh.v1alpha.Admin/StartProfile
         /radixmesh.v1alpha.Admin/StopProfile

@@ -41,6 +41,10 @@ class Directory:
     def reaches_store(self) -> bool:
         return not self._roster.error
 
+    @property
+    def has_other_gateways(self) -> bool:
+        return sum(member.service == "gateway" for member in self._roster.members) > 1
+
     async def run(self) -> None:
         try:
             async with self._group:

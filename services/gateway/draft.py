@@ -102,6 +102,7 @@ class Draft(msgspec.Struct, kw_only=True):
     task: Task = "generate"
     request_id: str | None = None
     model: str | None = None
+    adapter: str = ""
     n: int | None = None
     cache_salt: str = ""
     seconds_left: float | None = None

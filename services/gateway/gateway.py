@@ -12,6 +12,7 @@ from radixmesh.mesh.v1.detokenizer_pb2 import TextSequence
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_STATS
 from radixmesh.mesh.v1.tokenizer_pb2 import DecodeRequest, EncodeResponse
 from radixmesh.services.gateway import guides, limits, resume, traces
+from radixmesh.services.gateway.adapters.catalog import Catalog
 from radixmesh.services.gateway.admission import Admission
 from radixmesh.services.gateway.draft import Chat, Draft, Embeddings
 from radixmesh.services.gateway.errors import ApiError, Reason
@@ -67,6 +68,7 @@ class Gateway:
     def __init__(self, fleet: Fleet, tokenizer: TokenizerPool) -> None:
         self.fleet = fleet
         self.tokenizer = tokenizer
+        self.adapters = Catalog()
         self.refusal = ""
         """Why no new request is taken, if none is."""
         self._encoding: dict[Request, _Encoding] = {}
@@ -75,7 +77,8 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        return self.fleet.ready and self.tokenizer.ready and not startup.leaving.is_set()
+        parts = self.fleet.ready and self.tokenizer.ready and self.adapters.ready
+        return parts and not startup.leaving.is_set()
 
     @property
     def is_held(self) -> bool:
@@ -93,6 +96,9 @@ class Gateway:
             raise ApiError(Reason.UNAVAILABLE, self.refusal or "the model is not ready")
         return self.fleet.model
 
+    def model_called(self, name: str | None) -> ServedModel:
+        return self.adapters.select(self.model, name)
+
     def submit(self, draft: Draft, mailbox: Mailbox, first_place: int = 0) -> Choices:
         """Raises what is plain at once. Faults that only its tokens show fail the first choice."""
         if startup.leaving.is_set() and not first_place:
@@ -100,6 +106,10 @@ class Gateway:
         if self.refusal:
             raise ApiError(Reason.UNAVAILABLE, self.refusal)
         model = self.model
+        if draft.adapter or (draft.model and draft.model != model.name):
+            began = resume.fingerprint_in(draft.resume) if draft.resume else b""
+            param = draft.name("adapter")
+            model = self.adapters.select(model, draft.model, draft.adapter, param, began)
         if draft.resume:
             resume.recall(draft, draft.resume, model)
         order = validate(draft, model)
@@ -169,16 +179,14 @@ class Gateway:
         self.fleet.fail_all(message)
 
     async def tokenize(self, draft: Draft, add_special_tokens: bool) -> bytes:
-        model = self.model
-        model.check(draft.model)
+        model = self.model_called(draft.model)
         assert isinstance(draft.prompt, str | Chat)
         question = encode_request(draft.prompt, draft, model, must_fit=False)
         question.bare = not add_special_tokens
         return (await self.tokenizer.encode(question, draft.name("prompt"))).ids
 
     async def detokenize(self, draft: Draft) -> str:
-        model, ids = self.model, draft.prompt
-        model.check(draft.model)
+        model, ids = self.model_called(draft.model), draft.prompt
         assert isinstance(ids, bytes)
         if len(ids) // 4 > (limit := max(model.max_length, limits.UNFITTED_TEXT_BYTES)):
             raise draft.invalid("prompt", f"may have {limit} ids")

@@ -217,7 +217,7 @@ class Generation:
         """Fails instead if its request has anything from other weights."""
         request = self.request
         if not (request.begun or request.resumed):
-            request.model = model
+            request.model = model.with_adapter(request.model.adapter)
         elif request.model.weights_id != model.weights_id:
             message = f"the weights that began this request (version {request.model.version})"
             self.fail(ApiError(Reason.WEIGHTS_CHANGED, f"{message} have been replaced"))

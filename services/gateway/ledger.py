@@ -182,6 +182,9 @@ def _end(generation: Generation, chunk: TextChunk) -> None:
             generation.finish(Finish("stop", generation.token_ids[-1]))
         case scheduler_pb2.END_REASON_STOP_STRING:
             generation.finish(Finish("stop", chunk.stop_string))
+        case scheduler_pb2.END_REASON_ADAPTER_FAILED:
+            message = f"cannot use the adapter {generation.request.model.name!r}: {ended.message}"
+            generation.fail(ApiError(Reason.ADAPTER_UNREADABLE, message))
         case other:
             reason = _REFUSALS.get(other, Reason.INTERNAL)
             generation.fail(ApiError(reason, ended.message or reason.name.lower()))

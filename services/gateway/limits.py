@@ -45,6 +45,9 @@ TEMPERATURE = 100.0
 NAME_CHARACTERS = 256
 """Of a request id, a role and a cache salt."""
 
+ADAPTERS = 1024
+"""Loaded at once."""
+
 CONSTRAINT_BYTES = 512 << 10
 NGRAM_TOKENS = 256
 NGRAM_WINDOW = 16_384

@@ -13,11 +13,13 @@ from radixmesh import links, tracing
 from radixmesh.errors import StartupError
 from radixmesh.metrics import process
 from radixmesh.services.gateway import limits
+from radixmesh.services.gateway.adapters.keeper import Keeper
 from radixmesh.services.gateway.calls import Calls
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.http import (
+    adapters,
     completions,
     generate,
     io,
@@ -58,6 +60,7 @@ async def serve(settings: Settings) -> None:
         process.describe = Series(gateway, directory).describe
         stack.push_async_callback((store := open_store(settings)).close)
         gateway.records = Records(store, settings.session_ttl)
+        keeper = Keeper(gateway, directory, store, settings)
         follower = Follower(gateway, directory.store, settings)
         await follower.start()
         gateway.updates = Updates(follower, fleet, settings)
@@ -70,9 +73,9 @@ async def serve(settings: Settings) -> None:
             stack.callback(asyncio.create_task(certificate.watch()).cancel)
             https, grpcs = certificate.for_http, certificate.for_grpc
         calls = Calls(settings.log_requests) if tracing.exporter or settings.log_requests else None
-        http = await enter(_listen_http(gateway, directory, keys, settings, https, calls))
+        http = await enter(_listen_http(gateway, directory, keeper, keys, settings, https, calls))
         address = host_and_port(settings.host, settings.grpc_port)
-        services = partial(register, gateway, directory)
+        services = partial(register, gateway, directory, keeper)
         checks = [each for each in (keys.required and KeyCheck(keys), calls) if each]
         rpc = await enter(
             links.open_port(address, services, limits.GRPC_MESSAGE_BYTES, checks, grpcs)
@@ -84,7 +87,7 @@ async def serve(settings: Settings) -> None:
         freeze_heap()
         try:
             leaving = finish_work(gateway, http, rpc, settings.shutdown_timeout)
-            await links.until_first_ends(directory.run(), follower.run(), leaving)
+            await links.until_first_ends(directory.run(), keeper.run(), follower.run(), leaving)
         finally:
             gateway.close()
             await asyncio.sleep(0.05)  # for the handlers to tell their clients
@@ -94,6 +97,7 @@ async def serve(settings: Settings) -> None:
 async def _listen_http(
     gateway: Gateway,
     directory: Directory,
+    keeper: Keeper,
     keys: Keys,
     settings: Settings,
     tls: ssl.SSLContext | None,
@@ -108,6 +112,7 @@ async def _listen_http(
         **tokens.routes(gateway),
         **profiles.routes(gateway.fleet),
         **updates.routes(gateway.updates),
+        **adapters.routes(keeper),
         **sessions.routes(gateway.records),
     }
     server = web.Server(

@@ -1,5 +1,6 @@
 """What checking a request needs of a replica's greeting, as plain values."""
 
+import copy
 import hashlib
 
 import msgspec
@@ -8,6 +9,7 @@ from radixmesh.mesh.v1.common_pb2 import TASK_CLASSIFY, TASK_EMBED, Hello, Sampl
 from radixmesh.services.gateway.draft import Task
 from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.settings import Settings
+from radixmesh.v1alpha.admin_pb2 import Adapter
 
 _TASKS: dict[int, Task] = {TASK_EMBED: "embed", TASK_CLASSIFY: "classify"}
 _CURES = {
@@ -22,6 +24,9 @@ class ServedModel:
         self.info = info = hello.model
         self.capacity = capacity = hello.capacity
         self.name = settings.served_model_name or info.path
+        self.names = self.name, "default"
+        """Of the base model. SGLang's examples and clients call whichever is served "default"."""
+        self.adapter: Adapter | None = None
         self.task = _TASKS.get(info.task, "generate")
         self.weights_id = info.weights_id
         self.version = info.holding.weights.name or "default"
@@ -59,9 +64,23 @@ class ServedModel:
     def cache_key(self, salt: str) -> bytes:
         return self._digest(salt) if salt else self._unsalted_key
 
+    def with_adapter(self, adapter: Adapter | None) -> "ServedModel":
+        """The base model, as a request with this adapter sees it."""
+        if adapter is None:
+            return self
+        adapted = copy.copy(self)
+        adapted.adapter, adapted.name = adapter, adapter.name
+        adapted.fingerprint = (
+            "fp_" + self._digest([self.fingerprint, adapter.content_id]).hex()[:12]
+        )
+        return adapted
+
+    def is_called(self, name: str | None) -> bool:
+        return not name or name in self.names
+
     def check(self, name: str | None, task: Task | None = None) -> None:
-        """SGLang's examples and clients call whichever model is served "default"."""
-        if name and name not in (self.name, "default"):
+        """One with an adapter was chosen by that name."""
+        if name and name not in self.names and not self.adapter:
             message = f"this server has the model {self.name!r}, not {name[:300]!r}"
             raise ApiError(Reason.MODEL_NOT_FOUND, message, "model")
         if task and task != self.task:

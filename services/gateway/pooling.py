@@ -20,7 +20,7 @@ async def pool(
     gateway: Gateway, drafts: Sequence[Draft], dimensions: int | None = None
 ) -> list[tuple[Request, Vector]]:
     """Each draft's embedding, or its logits."""
-    model = gateway.model
+    model = gateway.model_called(drafts[0].model)
     model.check(drafts[0].model, drafts[0].task)
     if dimensions is not None:
         if model.task != "embed":

@@ -45,6 +45,8 @@ def validate(draft: Draft, model: ServedModel) -> TextSequence:
     sequence, options = order.sequence, order.options
     sampling = sequence.sampling
     sequence.cache_key = model.cache_key(draft.cache_salt)
+    if adapter := model.adapter:
+        sequence.adapter.path, sequence.adapter.content_id = adapter.path, adapter.content_id
     if draft.tenant is not EVERYONE:
         sequence.tenant, sequence.weight = draft.tenant.name, draft.tenant.weight
     if draft.priority:

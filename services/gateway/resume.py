@@ -40,11 +40,15 @@ def token_of(request: Request) -> bytes:
     return _LAYOUT.pack(_VERSION, *facts, *request.checksums, request.cached_tokens)
 
 
+def fingerprint_in(resume: Resume) -> bytes:
+    return _read(resume.token).fingerprint
+
+
 def recall(draft: Draft, resume: Resume, model: ServedModel) -> None:
     """Give the draft what its first gateway chose for it."""
     token = _read(resume.token)
     if token.fingerprint != model.fingerprint.encode():
-        raise _mismatch("model", "began on other weights, or another dtype or kind of device")
+        raise _mismatch("model", "began with other weights, adapter, dtype or kind of device")
     count, indices = draft.n or 1, {received.index for received in resume.choices}
     if len(indices) < len(resume.choices) or max(indices, default=0) >= count:
         raise invalid("resume.choices", f"may have each index from 0 to {count - 1} once")

@@ -1,6 +1,7 @@
 """The gateway's Prometheus series: SGLang's for the whole mesh, and its own."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -32,6 +33,8 @@ class Series:
             labels = {"model_name": model.name, "engine_type": "unified"}
             self._load(page.under(labels | _RANKS), model, reports)
             _requests(page.under(labels))
+            if model.capacity.num_adapter_slots:
+                self._adapters(page, model, reports)
         self._mesh(page)
         _tenants(page)
 
@@ -91,6 +94,17 @@ class Series:
         page.counter("sglang:evicted_tokens_total", help, tally.evicted_tokens)
         help = "From a request's arrival until the model began on it."
         page.histogram("sglang:queue_time_seconds", help, tally.queue)
+
+    def _adapters(self, page: Page, model: ServedModel, reports: dict[Replica, Report]) -> None:
+        loaded = self._gateway.adapters.loaded
+        page.gauge("radixmesh_loaded_adapters", "That requests may name.", len(loaded))
+        labels = {"max_lora": str(model.capacity.num_adapter_slots)}
+        for state in "running", "waiting":
+            ids = {id for each in reports.values() for id in getattr(each, f"{state}_adapters")}
+            names = sorted(name for name, adapter in loaded.items() if adapter.content_id in ids)
+            labels[f"{state}_lora_adapters"] = ",".join(names)
+        help = "The adapters of this gateway's sequences, as of the time that is its value."
+        page.gauge("sglang:lora_requests_info", help, time.time(), **labels)
 
     def _mesh(self, page: Page) -> None:
         gateway, fleet = self._gateway, self._gateway.fleet

@@ -19,6 +19,7 @@ class Wanted(Generic[Record]):
     def __init__(self, store: Store, key: str, kind: type[Record]) -> None:
         self.value = kind()
         """As it was when the store last answered."""
+        self.has_answered = False
         self._store, self._key, self._kind = store, key, kind
         self._turn = asyncio.Lock()
 
@@ -46,6 +47,7 @@ class Wanted(Generic[Record]):
 
     async def _load(self) -> int:
         value, version = await self._store.get(self._key) or (None, ABSENT)
+        self.has_answered = True
         if value is not None:
             with suppress(DecodeError):
                 self.value = self._kind.FromString(value)

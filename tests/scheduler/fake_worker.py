@@ -5,7 +5,8 @@ that the slot's page table leads to. A hidden state is the cell's bytes, and an 
 stands for the token that its bytes spell. With a grammar, some tokens force the next few.
 
 Window pages hold the same hashes, and a slot's state is that of its latest position. Every span
-checks that it finds them so.
+checks that it finds them so. An adapter's content id is a number, which enters every cell that is
+written with it.
 """
 
 import zlib
@@ -45,8 +46,8 @@ def add_kinds(rng, capacity):
     return capacity
 
 
-def next_cell(previous, token):
-    return zlib.crc32(token.to_bytes(4, "little"), previous) >> 1
+def next_cell(previous, token, adapter):
+    return zlib.crc32(token.to_bytes(4, "little") + adapter.encode(), previous) >> 1
 
 
 def draw(cells, sampling, output):
@@ -74,7 +75,7 @@ def logprob_at(position, token):
 def expected_cells(order, output):
     cells = [0]
     for token in unpack((order.prompt_embeddings or order.prompt) + order.output).tolist() + output:
-        cells.append(next_cell(cells[-1], token))
+        cells.append(next_cell(cells[-1], token, order.adapter.content_id))
     return cells[1:]
 
 
@@ -87,7 +88,7 @@ def expected_output(order):
         output.append(forced or draw(cells[1:], order.sampling, so_far))
         if output[-1] in order.stop_token_ids:
             break
-        cells.append(next_cell(cells[-1], output[-1]))
+        cells.append(next_cell(cells[-1], output[-1], order.adapter.content_id))
     return output
 
 
@@ -102,6 +103,7 @@ class Slot:
         self.token = None
         self.guide = None
         self.jump = []
+        self.adapter = 0
 
 
 class FakeWorker:
@@ -115,9 +117,24 @@ class FakeWorker:
         self.steps = 0
         self.guides = {}
         """Each is its sequence's output."""
+        self.files = {}
+        """The content in each path. One that is not here holds its own name."""
+        self.on_host = {}
+        self.on_device = ["", *["none"] * capacity.num_adapter_slots]
+
+    def forget(self, id):
+        self.guides.pop(id, None)
+        self.on_host.pop(id, None)
 
     def prepare(self, preparation):
-        assert preparation.id not in self.guides
+        assert preparation.id not in self.guides | self.on_host
+        if path := preparation.adapter.path:
+            assert len(self.on_host) < self.capacity.num_host_adapters, "the host is full"
+            content = self.files.get(path, path)
+            if preparation.adapter.content_id not in ("", content):
+                return Prepared(id=preparation.id, error="its files have changed")
+            self.on_host[preparation.id] = content
+            return Prepared(id=preparation.id, content_id=content)
         if preparation.guide.grammar == "broken":
             return Prepared(id=preparation.id, error="broken")
         self.guides[preparation.id] = output = unpack(preparation.output).tolist()
@@ -126,12 +143,15 @@ class FakeWorker:
     def run(self, plan):
         assert plan.step == self.steps
         self.steps += 1
+        for load in plan.adapter_loads:
+            assert load.adapter_slot
+            self.on_device[load.adapter_slot] = self.on_host.get(load.id, "forgotten")
         for admission in plan.admissions:
             slot = self.slots[admission.slot]
             slot.sampling, slot.token = Sampling(), None
             slot.sampling.CopyFrom(admission.sampling)
             slot.extras.CopyFrom(admission.extras)
-            slot.guide = admission.guide_id
+            slot.guide, slot.adapter = admission.guide_id, admission.adapter_slot
             slot.output = unpack(slot.extras.tokens)[slot.extras.prompt_length :].tolist()
         for number, index, page in unpack(plan.page_writes).reshape(-1, 3).tolist():
             assert 0 <= page < self.capacity.num_pages
@@ -184,7 +204,7 @@ class FakeWorker:
                 place = self._locate(slot, position)
                 assert place not in written, "two spans write one cell"
                 written.add(place)
-                self.cells[place] = cell = next_cell(cell, token)
+                self.cells[place] = cell = next_cell(cell, token, self.on_device[slot.adapter])
                 if self.capacity.window:
                     page = slot.window_table[position // self.capacity.page_size]
                     self.window_cells[page, place[1]] = cell

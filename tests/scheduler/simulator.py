@@ -24,6 +24,7 @@ from tests.scheduler.fake_worker import (
 )
 
 POLICIES = ("fcfs", "lpm", "dfs-weight", "lof", "random")
+ADAPTERS = "1112234567"
 
 
 def order(id, prompt, max_tokens=4, output=(), seed=0, logprobs=False, **fields):
@@ -35,6 +36,10 @@ def order(id, prompt, max_tokens=4, output=(), seed=0, logprobs=False, **fields)
         max_tokens=max_tokens,
         **{"sampling": sampling} | fields,
     )
+
+
+def adapter(name, **fields):
+    return pb.Adapter(path=name, content_id=name, **fields)
 
 
 @dataclass
@@ -139,6 +144,17 @@ class Rig:
     def flush(self):
         return self.core.execute(pb.Command(kind=pb.COMMAND_KIND_FLUSH_CACHE))
 
+    def read_adapter(self, path):
+        """The list that will get the reply."""
+        command = pb.Command(kind=pb.COMMAND_KIND_READ_ADAPTER, adapters=[{"path": path}])
+        self.core.adapters.execute(command, (replies := []).append)
+        return replies
+
+    def expect_adapters(self, names, pinned=()):
+        adapters = [adapter(name, pinned=name in pinned) for name in names]
+        command = pb.Command(kind=pb.COMMAND_KIND_EXPECT_ADAPTERS, adapters=adapters)
+        self.core.adapters.execute(command, lambda _: None)
+
     def turn(self):
         self.core.expire(self.now)
         while (plan := self.core.plan(self.now)) is not None:
@@ -150,8 +166,8 @@ class Rig:
         while self.core.preparations.frames:
             frame = self.core.preparations.frames.pop(0)
             self.preparing += map(self.worker.prepare, frame.preparations)
-            for guide_id in frame.forgotten:
-                self.worker.guides.pop(guide_id, None)
+            for id in frame.forgotten:
+                self.worker.forget(id)
         self.listen()
         self.core.check_for_leaks()
 
@@ -196,7 +212,7 @@ class ShortHorizon(Horizon):
     tokens = property(lambda self: 1, lambda self, value: None)
 
 
-def random_rig(rng, kinds):
+def random_rig(rng, kinds, adapters):
     page_size = rng.choice([1, 2, 3, 4, 16])
     policy = rng.choice(POLICIES)
     pool = capacity(
@@ -205,6 +221,9 @@ def random_rig(rng, kinds):
         num_slots=rng.choice([1, 3, 8, 32, 32]),
         max_feed_tokens=rng.choice([1, 5, 16, 37, 512]),
     )
+    if adapters:
+        pool.num_adapter_slots = rng.choice([1, 1, 2, 3])
+        pool.num_host_adapters = pool.num_adapter_slots + rng.choice([1, 1, 2, 9])
     return Rig(
         add_kinds(rng, pool) if kinds else pool,
         schedule_policy=policy,
@@ -216,7 +235,7 @@ def random_rig(rng, kinds):
     )
 
 
-def random_order(rng, id, histories, pool_tokens):
+def random_order(rng, id, histories, pool_tokens, adapters):
     """Often a relative of an earlier sequence: the same prompt, a branch, or its next turn."""
     history = rng.choice(histories)
     prompt = history[: rng.choice([len(history), rng.randint(0, len(history))])]
@@ -244,6 +263,10 @@ def random_order(rng, id, histories, pool_tokens):
         made.prompt_embeddings += made.prompt[4:]
     if rng.random() < 0.3:
         made.guide.grammar = rng.choice(["runs"] * 19 + ["broken"])
+    if adapters and rng.random() < 0.8:
+        made.adapter.CopyFrom(adapter(rng.choice(ADAPTERS)))
+        made.adapter.path = rng.choice([made.adapter.path] * 29 + ["other files"])
+        made.interruptions = rng.choice([0] * 19 + [2])
     output = expected_output(made)
     histories += [prompt, prompt + output]
     if output and rng.random() < 0.15:
@@ -251,23 +274,26 @@ def random_order(rng, id, histories, pool_tokens):
     return made
 
 
-def simulate(seed, events=200, kinds=False):
+def simulate(seed, events=200, kinds=False, adapters=False):
     """One seeded run, with windows or states if `kinds`. Returns the final stats."""
     rng = random.Random(seed)
-    rig = random_rig(rng, kinds)
+    rig = random_rig(rng, kinds, adapters)
     pool = rig.worker.capacity
     if rng.random() < 0.5:
         # Reckless admission, so that preemption meets every other event.
         rig.core._batch.horizon = ShortHorizon(0)
-    histories, ids = [[]], [0, 0]
+    histories, ids, reads = [[]], [0, 0], []
     arrivals = rng.choice([0.03, 0.1, 0.3])
     for _ in range(events):
         link = rng.randrange(2)
         if rng.random() < arrivals:
             ids[link] += 1
-            rig.submit(
-                random_order(rng, ids[link], histories, pool.num_pages * pool.page_size), link
-            )
+            pool_tokens = pool.num_pages * pool.page_size
+            rig.submit(random_order(rng, ids[link], histories, pool_tokens, adapters), link)
+        elif adapters and rng.random() < 0.02:
+            rig.expect_adapters(rng.sample(ADAPTERS, 4), pinned=rng.sample(ADAPTERS, 4))
+        elif adapters and rng.random() < 0.02:
+            reads.append(rig.read_adapter(rng.choice(ADAPTERS)))
         elif rng.random() < 0.04:
             rig.cancel(ids[link] - rng.randint(0, min(ids[link], 4)), link)
         elif rng.random() < 0.03:
@@ -281,6 +307,7 @@ def simulate(seed, events=200, kinds=False):
         if rng.random() < 0.8:
             rig.turn()
     stats = rig.finish()
+    assert all(reply.content_id for (reply,) in reads)
     assert not rig.flush().error
     assert sorted(rig.core._pool.free_pages) == list(range(pool.num_pages))
     for kind in getattr(rig.core._pool, "kinds", ()):

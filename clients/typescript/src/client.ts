@@ -26,6 +26,8 @@ const asIs = (encoded: Buffer) => encoded;
 /** Cancelling a stream emits an error, which nobody is left to read. */
 const ignore = () => {};
 
+type PoolOptions = { truncate?: boolean; priority?: number; model?: string } & CallOptions;
+
 /** Calls take turns among the addresses. If a gateway dies or freezes, they go on elsewhere. */
 export class Client {
   readonly #gateways: Gateways;
@@ -121,23 +123,19 @@ export class Client {
 
   async embed(
     inputs: readonly Input[],
-    {
-      dimensions,
-      truncate,
-      priority,
-      ...call
-    }: { dimensions?: number; truncate?: boolean; priority?: number } & CallOptions = {},
+    { dimensions, truncate, priority, model, ...call }: { dimensions?: number } & PoolOptions = {},
   ): Promise<pb.EmbedResponse> {
-    const fields = () => ({ inputs: requests.toInputs(inputs), dimensions, truncate, priority });
+    const options = { dimensions, truncate, priority, model };
+    const fields = () => ({ inputs: requests.toInputs(inputs), ...options });
     return this.#unary(METHODS.embed, requests.encode("inputs", pb.EmbedRequest, fields), call);
   }
 
   /** To rerank, classify pairs of a query and a document. */
   async classify(
     inputs: readonly Input[],
-    { truncate, priority, ...call }: { truncate?: boolean; priority?: number } & CallOptions = {},
+    { truncate, priority, model, ...call }: PoolOptions = {},
   ): Promise<pb.ClassifyResponse> {
-    const fields = () => ({ inputs: requests.toInputs(inputs), truncate, priority });
+    const fields = () => ({ inputs: requests.toInputs(inputs), truncate, priority, model });
     return this.#unary(
       METHODS.classify,
       requests.encode("inputs", pb.ClassifyRequest, fields),

@@ -29,6 +29,8 @@ export type Input = string | TokenIds | readonly [string, string];
 /** Left out, an option has the model's default. inference.proto describes each. */
 export interface Options {
   model?: string;
+  /** The name of a LoRA adapter that the server has loaded. */
+  adapter?: string;
   requestId?: string;
   n?: number;
   cacheSalt?: string;
@@ -98,6 +100,7 @@ type Fields = pb.DeepPartial<pb.GenerateRequest>;
 
 const FIELDS: { [Name in keyof Options]-?: (value: NonNullable<Options[Name]>) => Fields } = {
   model: (model) => ({ model }),
+  adapter: (adapter) => ({ adapter }),
   requestId: (requestId) => ({ requestId }),
   n: (n) => ({ n }),
   cacheSalt: (cacheSalt) => ({ cacheSalt }),

@@ -24,6 +24,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
     """What Responses shares with the completion routes."""
 
     model: str | None = None
+    lora_path: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     seed: int | None = None
@@ -43,7 +44,7 @@ class OpenAiBody(SamplingFields, kw_only=True):
         draft.request_id, draft.model = self.rid or request_id, self.model
         draft.seed, draft.min_tokens = self.seed, self.min_tokens
         draft.cache_salt = salt_of(self.cache_salt, self.extra_key)
-        draft.priority = self.priority or 0
+        draft.priority, draft.adapter = self.priority or 0, self.lora_path or ""
         return draft
 
 

@@ -33,6 +33,7 @@ class GenerateBody(msgspec.Struct):
     top_logprobs_num: int | list[int | None] | None = None
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_hidden_states: bool | list[bool | None] | None = None
+    lora_path: str | list[str | None] | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     session_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
@@ -130,7 +131,7 @@ def _complete(draft: Draft, params: SamplingParams, own: dict[str, Any]) -> None
     else:
         draft.max_tokens = params.max_new_tokens
     draft.cache_salt = salt_of(own["cache_salt"], own["extra_key"])
-    draft.priority = own["priority"] or 0
+    draft.priority, draft.adapter = own["priority"] or 0, own["lora_path"] or ""
     draft.hidden_states = draft.prompt_hidden_states = bool(own["return_hidden_states"])
     if own["return_logprob"]:
         draft.top_logprobs = own["top_logprobs_num"] or 0

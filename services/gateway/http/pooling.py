@@ -22,6 +22,7 @@ from radixmesh.services.gateway.stream import Stream
 
 class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
+    lora_path: str | None = None
     rid: str | list[str] | None = None
     truncate: bool | None = None
     priority: int | None = None
@@ -31,6 +32,7 @@ class Body(msgspec.Struct, kw_only=True):
         self, prompts: Sequence[Prompt], param: str, task: Task, listed: bool
     ) -> list[Draft]:
         names = {"prompt": param, "request_id": "rid", "chosen_ids": "label_token_ids"}
+        names["adapter"] = "lora_path"
         ids, truncate = schema.request_ids(self.rid, len(prompts), listed), bool(self.truncate)
         return [
             Draft(
@@ -38,6 +40,7 @@ class Body(msgspec.Struct, kw_only=True):
                 prompt=prompt,
                 task=task,
                 model=self.model,
+                adapter=self.lora_path or "",
                 request_id=rid,
                 truncate=truncate,
                 priority=self.priority or 0,
@@ -143,8 +146,8 @@ class PoolingApi:
         return io.json_response(answers if schema.is_list(prompts) else answers[0])
 
     async def rerank(self, request: web.BaseRequest) -> web.Response:
-        body, model = _RERANK.parse(await io.read_object(request)), self._gateway.model
-        model.check(body.model, "classify")
+        body = _RERANK.parse(await io.read_object(request))
+        (model := self._gateway.model_called(body.model)).check(body.model, "classify")
         if (labels := len(model.info.labels)) != 1:
             message = f"reranking needs one score, and {model.name} has {labels}: use /v1/classify"
             raise ApiError(Reason.UNSUPPORTED_TASK, message, "model")

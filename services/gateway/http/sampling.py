@@ -11,6 +11,7 @@ from radixmesh.services.gateway.http.schema import as_list
 
 NAMES = guides.NAMES | {
     "request_id": "rid",
+    "adapter": "lora_path",
     "stop_patterns": "stop_regex",
     "hidden_states": "return_hidden_states",
 }

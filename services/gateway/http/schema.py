@@ -26,7 +26,7 @@ _INSTEAD = {
     "thinking_budget": "put it into custom_params",
     "response_format": "use text.format in /v1/responses, or json_schema in sampling_params",
     "image_data video_data audio_data audio modalities": "prompts and output are only text",
-    "lora_path": "merge the adapter into the checkpoint, and serve that",
+    "lora_path": "name the adapter as the model, or on /generate beside sampling_params",
     "session_id": "open a session with /open_session, and name it in session_params",
     "session_params conversation": "in /v1/responses, use previous_response_id",
     "previous_response_id store": "only /v1/responses stores its answers",

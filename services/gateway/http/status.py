@@ -21,6 +21,7 @@ from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.http import io
 from radixmesh.services.gateway.http.schema import Json, Schema
+from radixmesh.services.gateway.model import ServedModel
 from radixmesh.services.gateway.stream import Stream
 from radixmesh.services.gateway.tenants import caller
 from radixmesh.settings import SECRETS, Settings
@@ -102,11 +103,12 @@ class StatusApi:
         return web.Response(status=503)
 
     async def models(self, request: web.BaseRequest) -> web.Response:
-        return io.json_response({"object": "list", "data": [self._card()]})
+        models = self._gateway.adapters.models(self._gateway.model)
+        return io.json_response({"object": "list", "data": list(map(self._card, models))})
 
     async def model(self, request: web.BaseRequest) -> web.Response:
-        self._gateway.model.check(request.path.removeprefix("/v1/models/"))
-        return io.json_response(self._card())
+        model = self._gateway.model_called(request.path.removeprefix("/v1/models/"))
+        return io.json_response(self._card(model))
 
     async def model_info(self, request: web.BaseRequest) -> web.Response:
         model = self._gateway.model
@@ -152,6 +154,7 @@ class StatusApi:
             "chunked_prefill_size": capacity.max_feed_tokens,
             "max_total_num_tokens": model.pool_tokens,
             "max_req_input_len": model.max_length - (model.task == "generate"),
+            "enable_lora": bool(capacity.num_adapter_slots),
             "dp_size": len(states),
             "internal_states": states,
         }
@@ -185,21 +188,20 @@ class StatusApi:
         return web.Response()
 
     async def status(self, request: web.BaseRequest) -> web.Response:
-        return _as_json(await self._directory.status())
+        return as_json(await self._directory.status())
 
     async def drain(self, wanted: bool, request: web.BaseRequest) -> web.Response:
         body = _DRAIN.parse(await io.read_object(request))
-        return _as_json(await self._directory.drain(str(body.replica), wanted))
+        return as_json(await self._directory.drain(str(body.replica), wanted))
 
-    def _card(self) -> Json:
-        model = self._gateway.model
+    def _card(self, model: ServedModel) -> Json:
         return {
             "id": model.name,
             "object": "model",
-            "created": self._created,
+            "created": int(model.adapter.changed_at) if model.adapter else self._created,
             "owned_by": "radixmesh",
             "root": model.name,
-            "parent": None,
+            "parent": model.names[0] if model.adapter else None,
             "max_model_len": model.max_length,
         }
 
@@ -212,7 +214,7 @@ class StatusApi:
         }
 
 
-def _as_json(message: Message) -> web.Response:
+def as_json(message: Message) -> web.Response:
     return io.json_response(
         MessageToDict(
             message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True

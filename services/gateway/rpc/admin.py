@@ -1,6 +1,7 @@
 """radixmesh.v1alpha.Admin."""
 
 from radixmesh.services.gateway import profiles
+from radixmesh.services.gateway.adapters.keeper import Keeper
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.updates.calls import Updates
@@ -8,8 +9,11 @@ from radixmesh.v1alpha import admin_pb2 as pb
 
 
 class Admin:
-    def __init__(self, directory: Directory, fleet: Fleet, updates: Updates) -> None:
+    def __init__(
+        self, directory: Directory, keeper: Keeper, fleet: Fleet, updates: Updates
+    ) -> None:
         self._directory, self._fleet, self._updates = directory, fleet, updates
+        self._keeper = keeper
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: object) -> pb.Status:
         return await self._directory.status()
@@ -47,3 +51,12 @@ class Admin:
 
     async def ResumeMemory(self, request: pb.MemoryRequest, context: object) -> pb.Weights:
         return await self._updates.resume(request.tags)
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: object) -> pb.Adapters:
+        return await self._keeper.load(request.name, request.path, request.pinned)
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: object) -> pb.Adapters:
+        return await self._keeper.unload(request.name)
+
+    async def ListAdapters(self, request: pb.ListAdaptersRequest, context: object) -> pb.Adapters:
+        return self._keeper.listed()

@@ -59,14 +59,14 @@ _TOOL_MODES: dict[int, Mode] = {
 _STOPPING = {"strings": "stop", "patterns": "stop_patterns", "token_ids": "stop_token_ids"}
 _FIELDS = pb.GenerateRequest.DESCRIPTOR.fields_by_name
 _GROUPS = {_FIELDS[name] for name in ("sampling", "stopping", "output")}
+_PLAIN = "request_id", "model", "adapter", "n", "cache_salt", "priority"
 _DRAFT_NAMES = {
-    **{_FIELDS[name]: name for name in ("request_id", "model", "n", "cache_salt", "priority")},
+    **{_FIELDS[name]: name for name in _PLAIN},
     **{field: field.name for field in pb.Sampling.DESCRIPTOR.fields},
     **{field: field.name for field in pb.OutputOptions.DESCRIPTOR.fields},
     **{field: _STOPPING.get(field.name, field.name) for field in pb.Stopping.DESCRIPTOR.fields},
 }
 _SYNTAXES = {pb.GRAMMAR_SYNTAX_GBNF: "gbnf", pb.GRAMMAR_SYNTAX_LARK: "lark"}
-_CAPABILITIES = {"adapter": "adapters"}
 
 
 async def parse(kind: type[Parsed], data: bytes) -> Parsed:
@@ -109,8 +109,6 @@ def to_draft(request: pb.GenerateRequest, chunks_per_second: int, seconds: float
             draft.resume = _resume(value)
         elif field.name == "constraint":
             draft.constraint = _constraint(value)
-        elif field.name in _CAPABILITIES:
-            raise _lacking(field.name, _CAPABILITIES[field.name])
     if request.HasField("session"):
         turn = request.session
         expected = turn.expected_turn if turn.HasField("expected_turn") else None

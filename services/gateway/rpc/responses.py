@@ -75,12 +75,14 @@ def describe(model: ServedModel, tokenizer: TokenizerHello) -> pb.Model:
             *["constraints"] * (model.task == "generate" and not model.info.no_grammars),
             *["chat", "tools"] * can_chat,
             *["reasoning"] * (can_chat and bool(tokenizer.reasoning_parser)),
+            *["adapters"] * bool(model.capacity.num_adapter_slots),
         ],
         limits=_LIMITS,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
         end_token_ids=model.end_token_ids,
         labels=model.info.labels,
+        parent=model.names[0] if model.adapter else "",
     )
     described.limits.context_tokens = model.max_length
     for name, value in model.default_sampling.items():

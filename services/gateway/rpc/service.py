@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from radixmesh import links
 from radixmesh.services.gateway import access, bulk, limits, pooling, stalls
+from radixmesh.services.gateway.adapters.keeper import Keeper
 from radixmesh.services.gateway.directory import Directory
 from radixmesh.services.gateway.draft import Draft
 from radixmesh.services.gateway.errors import ApiError
@@ -38,7 +39,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
-def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) -> None:
+def register(
+    gateway: Gateway, directory: Directory, keeper: Keeper, server: grpc.aio.Server
+) -> None:
     service = Inference(gateway)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Generate": grpc.unary_stream_rpc_method_handler(service.Generate, None, _serialize),
@@ -48,7 +51,7 @@ def register(gateway: Gateway, directory: Directory, server: grpc.aio.Server) ->
     }
     name = _add(server, _SERVICE, service, handlers)
     described = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
-    admin = _add(server, described, Admin(directory, gateway.fleet, gateway.updates), {})
+    admin = _add(server, described, Admin(directory, keeper, gateway.fleet, gateway.updates), {})
     described = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
     sessions = _add(server, described, Sessions(gateway.records), {})
     health_pb2_grpc.add_HealthServicer_to_server(Health(gateway, name), server)
@@ -169,11 +172,12 @@ class Inference:
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=[await self.GetModel(pb.GetModelRequest(), context)])
+        models = self._gateway.adapters.models(self._gateway.model)
+        greeting = self._gateway.tokenizer.greeting
+        return pb.ListModelsResponse(models=[responses.describe(each, greeting) for each in models])
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.Model:
-        model = self._gateway.model
-        model.check(request.model)
+        model = self._gateway.model_called(request.model)
         return responses.describe(model, self._gateway.tokenizer.greeting)
 
 

@@ -80,7 +80,7 @@ class SessionTurn:
         self, request: Request, order: TextSequence, notify: Callable[[Generation], None]
     ) -> Generation:
         self._model = request.model
-        self._node.model = request.model.name
+        self._node.model = request.model.names[0]  # An adapter has its base's tokens.
         return KeptGeneration(request, order, notify, self._keep)
 
     async def encode(self, gateway: Gateway) -> EncodeResponse:

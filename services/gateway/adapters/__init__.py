@@ -1,0 +1,1 @@
+"""LoRA adapters by name. Behind the gateway there is only their content."""
