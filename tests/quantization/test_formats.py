@@ -4,10 +4,10 @@ import os
 from functools import partial
 
 import pytest
-from tests.quantization.kept import FOLDER, KEPT, KEPT_TOLERANCE, kept_error
 
 from tests.families.trial import load
 from tests.quantization.cases import CASES
+from tests.quantization.kept import FOLDER, KEPT, KEPT_TOLERANCE, kept_error
 from tests.ranks.crew import Crew, brief_trial
 from tests.support.driving import logprob_error
 
