@@ -104,7 +104,7 @@ def sink_share(sinks, peak):
 
 
 @triton.jit
-def _fold(state, scores, scale, values):
+def fold(state, scores, scale, values):
     """One step of an online softmax."""
     mixed, peak, total = state
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -153,7 +153,7 @@ def _attend(
             if WINDOW:
                 scores = tl.where(start + n[None, :] >= lows, scores, float("-inf"))
         values = tl.load(keys + APART * SIZE + at, inside, other=0.0).to(q.dtype)
-        state = _fold(state, scores, scale, values)
+        state = fold(state, scores, scale, values)
     return state
 
 
@@ -186,7 +186,7 @@ def _merge(
         values = tl.load(cells, inside[:, None] & (d < SIZE), other=0, cache_modifier=".cg")
         own = (n[None, :] - first * GROUP) % queries == g % queries
         scores = tl.where(own, logs[None, :], float("-inf"))
-        state = _fold(state, scores, 1.0, values)
+        state = fold(state, scores, 1.0, values)
     return state
 
 

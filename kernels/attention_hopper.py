@@ -38,7 +38,7 @@ _STAGES = gl.constexpr(2)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 _ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
-_KNOWN_GLUON = triton.__version__.startswith("3.6.")
+KNOWN_GLUON = triton.__version__.startswith("3.6.")
 """Gluon is experimental, and changes with each Triton. Under another, the Triton kernel runs."""
 
 
@@ -316,7 +316,7 @@ def suits(cache: Tensor) -> bool:
     *_, page_size, size = cache.shape
     return (
         HOPPER
-        and _KNOWN_GLUON
+        and KNOWN_GLUON
         and cache.itemsize == 2
         and size in (64, 128, 256)
         and page_size >= 16

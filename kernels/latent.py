@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, _fold, job_of_turn, num_turns
+from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, fold, job_of_turn, num_turns
 from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
-from radixmesh.kernels.rotary import _finite
+from radixmesh.kernels.rotary import finite
 
 PART_BITS = 10
 """A row's entry in `first_parts` has its number of parts in these, and its first part above."""
@@ -53,8 +53,8 @@ def store_turned(target, low, high, angles, inside, HALF: tl.constexpr):
     cos, sin = angles
     low, high = low.to(tl.float32), high.to(tl.float32)
     dtype = target.dtype.element_ty
-    tl.store(target, _finite((low * cos - high * sin).to(dtype)), inside)
-    tl.store(target + HALF, _finite((high * cos + low * sin).to(dtype)), inside)
+    tl.store(target, finite((low * cos - high * sin).to(dtype)), inside)
+    tl.store(target + HALF, finite((high * cos + low * sin).to(dtype)), inside)
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _store_latent(
     store_turned(heads + (row * HEADS + h) * SIZE + LATENT + d, low, high, angles, inside, HALF)
     store_turned(cache + cell * SIZE + LATENT + d, key_low, key_high, angles, d < HALF, HALF)
     x *= tl.rsqrt(tl.sum(x * x) / LATENT + eps) * gains
-    tl.store(cache + cell * SIZE + c, _finite(x), c < LATENT)
+    tl.store(cache + cell * SIZE + c, finite(x), c < LATENT)
 
 
 def turn_and_store(
@@ -240,7 +240,7 @@ def _absorbed(
                 scores = tl.dot(q, latents.T, input_precision="ieee")
                 scores = tl.dot(q_turned, turned.T, scores, input_precision="ieee")
                 scores = tl.where(n[None, :] < limits, scores, float("-inf"))
-                state = _fold(state, scores, scale, latents)
+                state = fold(state, scores, scale, latents)
             mixed, peak, total = state
             out = heads
             if part >= 0:

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from radixmesh.kernels.attention import NO_PEAK, Work, job_of_turn, num_turns
-from radixmesh.kernels.attention_hopper import _KNOWN_GLUON
+from radixmesh.kernels.attention_hopper import KNOWN_GLUON
 from radixmesh.kernels.latent import Keys, arguments_of, cells_of, part_of, queries_of, read_job
 from radixmesh.kernels.launch import HOPPER, OVERLAP, await_inputs
 
@@ -157,7 +157,7 @@ def _absorbed(
 
 
 def suits(latent: int, size: int, itemsize: int) -> bool:
-    return HOPPER and _KNOWN_GLUON and (latent, size, itemsize) == (512, 576, 2)
+    return HOPPER and KNOWN_GLUON and (latent, size, itemsize) == (512, 576, 2)
 
 
 def attend(heads: Tensor, keys: Keys, work: Work, wide: bool) -> None:

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, _fold, job_of_turn, num_turns
+from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, fold, job_of_turn, num_turns
 from radixmesh.kernels.latent import Keys, block_of, cells_of
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
 
@@ -137,7 +137,7 @@ def _expanded(
                 scores = tl.dot(q_turned, turned.T, scores, input_precision="ieee")
                 if masked:
                     scores = tl.where(n[None, :] <= end - count + m[:, None], scores, float("-inf"))
-                state = _fold(state, scores, scale, _rows(values, n, inside, VALUE, BLOCK_V, VALUE))
+                state = fold(state, scores, scale, _rows(values, n, inside, VALUE, BLOCK_V, VALUE))
         v = tl.arange(0, BLOCK_V)[None, :]
         at, inside = (rows[:, None] * HEADS + head) * VALUE + v, (m[:, None] < count) & (v < VALUE)
         tl.store(out + at, state[0] / state[2][:, None], inside)

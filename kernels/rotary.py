@@ -8,7 +8,7 @@ from radixmesh.kernels.launch import OVERLAP, await_inputs, let_next_start
 
 
 @triton.jit
-def _finite(x):
+def finite(x):
     """Attention multiplies masked cells by zero, so a NaN would reach the page's next owner."""
     return tl.where(tl.abs(x) < float("inf"), x, 0)
 
@@ -71,8 +71,8 @@ def _rotate_and_store(
     block = (cell // PAGE).to(tl.int64) * 2 * KV_HEADS + head - HEADS
     stored = cache + (block * PAGE + cell % PAGE) * 2 * HALF + d
     low, high = (
-        _finite(tl.where(is_value, raw_low, low)),
-        _finite(tl.where(is_value, raw_high, high)),
+        finite(tl.where(is_value, raw_low, low)),
+        finite(tl.where(is_value, raw_high, high)),
     )
     inside &= cell >= 0
     if cache.dtype.element_ty.is_fp8():
