@@ -82,6 +82,9 @@ _PASSWORD = Rule(
 )
 CA_VARIABLE = "RADIXMESH_CA_CERTS"
 SEED = Rule("a whole number from 0 to 2^63 - 1", lambda seed: 0 <= seed < 1 << 63)
+_VERSION = Rule(
+    "1 to 128 printable characters", lambda text: 0 < len(text) <= 128 and text.isprintable()
+)
 _COPIES = Rule("a whole number from 1 to 64", lambda count: 0 < count <= 64)
 _RANKS = Rule("a whole number from 1 to 256", lambda count: 0 < count <= 256)
 ADDRESS = Rule(
@@ -147,6 +150,9 @@ class Settings:
     )
     is_embedding: bool = _flag(False, "serve a language model's embeddings, not its text", "worker")
     served_model_name: str | None = _flag(None, "the model's name in the APIs", "gateway")
+    weight_version: str = _flag(
+        "default", "what responses call the weights, until an update", "worker", rule=_VERSION
+    )
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "take unset sampling values from generation_config.json, or not", "gateway"
     )

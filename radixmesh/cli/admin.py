@@ -28,6 +28,8 @@ def status(url: str, key: str | None, as_json: bool) -> None:
     for replica in answer["replicas"]:
         if replica["state"] == "other_model":
             _note(f"replica {replica['name']} has another model, so it gets no requests")
+        if replica.get("error"):
+            _note(f"replica {replica['name']} is {replica['state']}: {replica['error']}")
 
 
 def drain(url: str, key: str | None, replica: str, undo: bool) -> None:

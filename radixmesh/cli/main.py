@@ -9,7 +9,7 @@ import sys
 from typing import NoReturn
 
 from radixmesh import __version__
-from radixmesh.cli import bench, flags, security
+from radixmesh.cli import bench, flags, security, weights
 from radixmesh.errors import CommandError
 from radixmesh.settings import SERVICES, Rule, Service, Settings
 
@@ -65,6 +65,9 @@ def build_parser() -> Parser:
     drain.set_defaults(handler=_drain, parser=drain)
 
     _add_adapters(commands.add_parser("adapters", help="list, load or unload LoRA adapters"))
+
+    help = "show or update the weights, pause, or release memory"
+    weights.add_arguments(commands.add_parser("weights", help=help))
 
     chat = commands.add_parser("chat", help="chat with a running server")
     flags.add_url(chat)

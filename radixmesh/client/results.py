@@ -66,6 +66,7 @@ class Result:
     prompt_hidden_states: list[list[float]] = field(default_factory=list)
     seed: int = 0
     fingerprint: str = ""
+    weight_version: str = ""
     resume_token: bytes = field(default=b"", repr=False)
     usage: pb.Usage = field(default_factory=pb.Usage)
     timings: pb.Timings = field(default_factory=pb.Timings)
@@ -107,6 +108,7 @@ def add_response(result: Result, response: pb.GenerateResponse) -> list[Chunk]:
         started = response.started
         result.started, result.request_id = True, response.request_id
         result.seed, result.fingerprint = started.seed, started.fingerprint
+        result.weight_version = started.weight_version
         result.resume_token = started.resume_token
         result.usage.prompt = started.prompt_tokens
     if response.HasField("prompt_logprobs"):

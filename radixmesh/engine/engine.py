@@ -5,7 +5,7 @@ import secrets
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from grpc import StatusCode
 from tqdm import tqdm
@@ -15,6 +15,7 @@ from radixmesh.engine.background import Background
 from radixmesh.engine.process import ServerProcess
 from radixmesh.engine.prompts import Prompts
 from radixmesh.engine.routes import Body, Routes, allow_connections
+from radixmesh.engine.tensors import NamedTensors, TensorFiles
 
 Texts = str | Sequence[str]
 Ids = Sequence[int] | Sequence[Sequence[int]]
@@ -47,6 +48,23 @@ class AdapterResult:
         return self.success
 
 
+class UpdateResult(NamedTuple):
+    success: bool
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.success
+
+
+class DiskUpdateResult(NamedTuple):
+    success: bool
+    message: str
+    num_paused_requests: int
+
+    def __bool__(self) -> bool:
+        return self.success
+
+
 class Engine:
     """Starts a mesh, and is ready when it returns. `flags` are those of `radixmesh serve`.
 
@@ -62,7 +80,8 @@ class Engine:
         self.grpc_address = server.grpc_address
         self._routes = Routes(server, connections)
         self._background = Background(self._routes.aclose)
-        self._finalizer = weakref.finalize(self, _stop, self._background, server)
+        self._tensors, self._encrypted = TensorFiles(), bool(flags.get("decryption_key_file"))
+        self._finalizer = weakref.finalize(self, _stop, self._background, server, self._tensors)
 
     def shutdown(self) -> None:
         """Wait until every process is gone. Calls that still run raise RuntimeError."""
@@ -189,6 +208,46 @@ class Engine:
         body = {"lora_name": lora_name}
         return self._background.run(self._change_adapters("/unload_lora_adapter", body))
 
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], load_format: str | None = None, **fields: Any
+    ) -> DiskUpdateResult:
+        """`fields` are those of the route. Without success, the old weights still serve."""
+        path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
+        body = {"model_path": path, "load_format": load_format, **fields}
+        answer = self._background.run(self._update("/update_weights_from_disk", body))
+        return DiskUpdateResult(answer["success"], answer["message"], answer["held_sequences"])
+
+    def update_weights_from_tensor(
+        self, named_tensors: NamedTensors, load_format: None = None, **fields: Any
+    ) -> UpdateResult:
+        """Replace some or all tensors. They are whole, and named as in the checkpoint."""
+        if load_format is not None:
+            raise invalid("load_format", "must be None: give whole tensors by their names")
+        if self._encrypted:
+            return UpdateResult(False, "tensors would be written to the disk, unencrypted")
+        answer: Body = {}
+
+        def update(paths: list[str]) -> list[str]:
+            body = {"tensor_paths": paths, **fields}
+            answer.update(self._background.run(self._update("/update_weights_from_tensor", body)))
+            return list(answer["tensor_paths"])
+
+        self._tensors.send(named_tensors, update)
+        return UpdateResult(answer["success"], answer["message"])
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        self._background.run(self._routes.call("/pause_generation", {"mode": mode}))
+
+    def continue_generation(self) -> None:
+        self._background.run(self._routes.call("/continue_generation", {}))
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Of "kv_cache" and "weights", by default both. Running requests finish first."""
+        self._background.run(self._routes.call("/release_memory_occupation", {"tags": tags}))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._background.run(self._routes.call("/resume_memory_occupation", {"tags": tags}))
+
     def start_profile(self, **fields: Any) -> None:
         """`fields` are those of /start_profile."""
         self._background.run(self._routes.call("/start_profile", fields))
@@ -250,6 +309,15 @@ class Engine:
             loaded = (await self._routes.call("/v1alpha/adapters"))["adapters"]
             return AdapterResult(False, str(error), {each["name"]: each["path"] for each in loaded})
 
+    async def _update(self, path: str, body: Body) -> Body:
+        try:
+            return dict(await self._routes.call(path, body))
+        except RadixmeshError as error:
+            if error.code != "update_failed":
+                raise
+            state = await self._routes.call("/v1alpha/weights")
+            return {**state, "success": False, "message": str(error)}
+
     async def _score(self, *values: object) -> ScoreResult:
         names = "query", "items", "label_token_ids", "apply_softmax", "item_first"
         answer = await self._routes.call("/v1/score", dict(zip(names, values, strict=True)))
@@ -266,8 +334,9 @@ def _listed(answer: Any) -> list[Body]:
     return answer if isinstance(answer, list) else [answer]
 
 
-def _stop(background: Background, server: ServerProcess) -> None:
+def _stop(background: Background, server: ServerProcess, tensors: TensorFiles) -> None:
     try:
         background.stop()
     finally:
         server.stop()
+        tensors.close()

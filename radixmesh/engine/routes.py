@@ -131,7 +131,11 @@ class Routes:
                         continue
                     give_up_at = give_up_at or time.monotonic() + _OUTAGE_SECONDS
                     passing = error.status is StatusCode.UNAVAILABLE and self._server.running
-                    if not passing or time.monotonic() > give_up_at:
+                    if (
+                        not passing
+                        or error.code == "memory_released"
+                        or time.monotonic() > give_up_at
+                    ):
                         raise
                     await asyncio.sleep(0.25)
             yield response

@@ -69,7 +69,7 @@ class Gateway:
         self.fleet = fleet
         self.tokenizer = tokenizer
         self.adapters = Catalog()
-        self.refusal = ""
+        self.refusal: tuple[Reason, str] | None = None
         """Why no new request is taken, if none is."""
         self._encoding: dict[Request, _Encoding] = {}
         """The requests at the tokenizer."""
@@ -93,7 +93,7 @@ class Gateway:
     @property
     def model(self) -> ServedModel:
         if self.fleet.model is None:
-            raise ApiError(Reason.UNAVAILABLE, self.refusal or "the model is not ready")
+            raise ApiError(*self.refusal or (Reason.UNAVAILABLE, "the model is not ready"))
         return self.fleet.model
 
     def model_called(self, name: str | None) -> ServedModel:
@@ -104,7 +104,7 @@ class Gateway:
         if startup.leaving.is_set() and not first_place:
             raise ApiError(Reason.UNAVAILABLE, "this gateway is shutting down: try again")
         if self.refusal:
-            raise ApiError(Reason.UNAVAILABLE, self.refusal)
+            raise ApiError(*self.refusal)
         model = self.model
         if draft.adapter or (draft.model and draft.model != model.name):
             began = resume.fingerprint_in(draft.resume) if draft.resume else b""

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
+from radixmesh.mesh.v1.weights_pb2 import Holding
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Result
 from radixmesh.services.worker.adapters.library import Adapters
 from radixmesh.services.worker.backends import Trunk
@@ -18,6 +19,7 @@ from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.guides.turn import Turn
 from radixmesh.services.worker.slots import NO_JUMPS, Jumps, Slots, Step
 from radixmesh.services.worker.transfers import Delivery
+from radixmesh.services.worker.updates.keeper import Keeper
 
 UNANSWERED = 2**64 - 1
 """The number of a step that no scheduler has planned."""
@@ -66,6 +68,8 @@ class _Flight:
 
 
 class Engine:
+    keeper: Keeper
+
     def __init__(
         self,
         runner: Runner,
@@ -110,6 +114,11 @@ class Engine:
             self.guides.reset()
         if self.adapters:
             self.adapters.reset()
+
+    def hold(self, wanted: Holding) -> None:
+        """Between two epochs."""
+        self.reset()
+        self.keeper.hold(wanted)
 
     @torch.inference_mode()
     def launch(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> None:

@@ -14,8 +14,23 @@ import grpc
 import torch
 
 from radixmesh import tracing
-from radixmesh.links import PROTOCOL, LinkError, Outbox, check_hello, listen, until_first_ends
+from radixmesh.links import (
+    HOLD_SECONDS,
+    PROTOCOL,
+    LinkError,
+    Outbox,
+    check_hello,
+    listen,
+    until_first_ends,
+)
 from radixmesh.mesh.v1.common_pb2 import Hello
+from radixmesh.mesh.v1.scheduler_pb2 import (
+    COMMAND_KIND_CHECK_WEIGHTS,
+    COMMAND_KIND_HOLD,
+    Command,
+    Reply,
+)
+from radixmesh.mesh.v1.weights_pb2 import Holding
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Plans, Preparation, Prepared, Results
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from radixmesh.metrics import Page, process
@@ -112,7 +127,7 @@ class Worker(WorkerServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def _serve_epoch(self, frames: AsyncIterator[Plans], outbox: Outbox[Results]) -> None:
-        engine = self._engine
+        engine, changes = self._engine, list[Holding]()
 
         async def read(plans: PlanQueue) -> None:
             async for frame in frames:
@@ -127,7 +142,13 @@ class Worker(WorkerServicer):
                 for preparation in frame.preparations:
                     _prepare(engine, preparation, outbox)
                 for command in frame.commands:
-                    await self._profiler.obey(command, outbox)
+                    if command.kind == COMMAND_KIND_HOLD:
+                        changes.append(command.holding)
+                        return
+                    if command.kind == COMMAND_KIND_CHECK_WEIGHTS:
+                        _check(engine, command, outbox)
+                    else:
+                        await self._profiler.obey(command, outbox)
 
         async with self._epoch:
             # In the engine's thread, so after any step that the last epoch left running there.
@@ -140,11 +161,25 @@ class Worker(WorkerServicer):
             outbox.put(Results(hello=hello))
             self._outbox = outbox
             try:
-                await until_first_ends(read(plans), self._drive(plans, outbox))
+                # No step may touch memory that is released.
+                drive = [] if engine.info.holding.released else [self._drive(plans, outbox)]
+                await until_first_ends(read(plans), *drive)
+                for wanted in changes:
+                    await asyncio.shield(self._hold(wanted))
             finally:
                 self._outbox = None
                 if self._traces:
                     self._traces.end_epoch()
+
+    async def _hold(self, wanted: Holding) -> None:
+        """It goes on if the link ends, and the next epoch waits for it in the engine's thread."""
+        try:
+            async with asyncio.timeout(HOLD_SECONDS):
+                await asyncio.wrap_future(self._thread.submit(self._engine.hold, wanted))
+        except TimeoutError:
+            self._fail(StuckError(f"an update has not ended in {HOLD_SECONDS} s"))
+        except Exception as error:
+            self._fail(error)
 
     def _new_queue(self) -> PlanQueue:
         return asyncio.Queue[Plan]()
@@ -205,6 +240,16 @@ class Worker(WorkerServicer):
 
     def _mark(self) -> object:
         return (self._step, layers.layers_begun) if self._step and not self._step.done() else None
+
+
+def _check(engine: Engine, command: Command, outbox: Outbox[Results]) -> None:
+    version = command.holding.weights
+
+    def answer(done: asyncio.Future[str]) -> None:
+        outbox.put(Results(replies=[Reply(id=command.id, error=done.result(), weights=version)]))
+
+    checking = asyncio.get_running_loop().run_in_executor(None, engine.keeper.check, version)
+    checking.add_done_callback(answer)
 
 
 def _forget(engine: Engine, ids: Sequence[int]) -> None:

@@ -32,6 +32,7 @@ from radixmesh.services.worker.pooling import Pooler, Pooling
 from radixmesh.services.worker.pools import summarize
 from radixmesh.services.worker.quantization.sizes import matrix_bytes
 from radixmesh.services.worker.ranks import checks
+from radixmesh.services.worker.updates.keeper import Keeper
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
 from radixmesh.settings import Settings
 from radixmesh.startup import phase
@@ -42,7 +43,10 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     built = read_model(settings, team or Team())
-    return (_load_decoder if built.design.causal else _load_encoder)(settings, built)
+    engine = (_load_decoder if built.design.causal else _load_encoder)(settings, built)
+    adapters = engine.adapters and engine.adapters.sites.memory
+    engine.keeper = Keeper(settings, built, engine.backend, engine.info, adapters)
+    return engine
 
 
 @torch.inference_mode()

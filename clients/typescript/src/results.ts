@@ -36,6 +36,7 @@ export class Result {
   promptHiddenStates: number[][] = [];
   seed = 0n;
   fingerprint = "";
+  weightVersion = "";
   resumeToken: Uint8Array = new Uint8Array();
   usage = pb.Usage.create();
   timings = pb.Timings.create();
@@ -96,6 +97,7 @@ export function addResponse(result: Result, response: pb.GenerateResponse): Chun
       requestId,
       seed: started.seed,
       fingerprint: started.fingerprint,
+      weightVersion: started.weightVersion,
       resumeToken: Buffer.from(started.resumeToken),
     });
     result.usage.prompt = started.promptTokens;

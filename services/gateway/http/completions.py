@@ -69,6 +69,7 @@ class Answer(ABC):
         self._stream = stream
         self._options = body.stream_options or StreamOptions()
         first = stream.choices[0].request
+        self._weights_id = ""
         self._head: Json = {
             "id": first.id,
             "object": kind,
@@ -96,8 +97,10 @@ class Answer(ABC):
 
     def _name_weights(self, request: Request) -> None:
         """They are certain only once a request has begun."""
-        fingerprint = request.model.fingerprint
-        if self._head.setdefault("system_fingerprint", fingerprint) != fingerprint:
+        if not self._weights_id:
+            self._weights_id = request.model.weights_id
+            self._head["system_fingerprint"] = request.model.fingerprint
+        elif self._weights_id != request.model.weights_id:
             raise ApiError(Reason.WEIGHTS_CHANGED, "the weights were replaced between the prompts")
 
     def _event(self, generation: Generation, output: Output) -> bytes:

@@ -11,7 +11,7 @@ from functools import partial
 from radixmesh import links, members
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_HOLD
 from radixmesh.mesh.v1.weights_pb2 import Holding, WantedWeights
-from radixmesh.services.gateway.errors import ApiError
+from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.gateway import Gateway
 from radixmesh.services.gateway.replica import Replica
 from radixmesh.services.gateway.updates.course import Course
@@ -140,13 +140,13 @@ class Follower:
         for replica, holding in governed.items():
             self._bring(replica, holding)
         self.settled = not wanted.HasField("next") and (not wanted.serial or self._all_done())
-        errors, refusal = self.errors(), ""
+        errors, self._gateway.refusal = self.errors(), None
         if wanted.released and not wanted.paused:
-            refusal = _RELEASED
+            self._gateway.refusal = Reason.MEMORY_RELEASED, _RELEASED
         elif errors and len(errors) == len(self._fleet.peers) and not self._fleet.ready:
-            refusal = f"no replica can serve version {wanted.weights.name}: {errors[0]}"
-            self._fleet.fail_all(refusal)
-        self._gateway.refusal = refusal
+            message = f"no replica can serve version {wanted.weights.name}: {errors[0]}"
+            self._gateway.refusal = Reason.UNAVAILABLE, message
+            self._fleet.fail_all(message)
 
     def _all_done(self) -> bool:
         governed, now = self.governed(), time.monotonic()

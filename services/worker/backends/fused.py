@@ -78,9 +78,18 @@ class FusedBackend:
         self._mask_bits = ints(slots, -(-vocabulary // 32))
         self._last: tuple[Size, Ints] | None = None
         self._graphs: dict[Size | _Head, torch.cuda.CUDAGraph] = {}
+        self._graph_rows = graph_rows
+        if self.asynchronous:
+            self._stream = torch.cuda.Stream()  # cuBLAS keeps a workspace for each that it sees.
+            self.capture_graphs()
+
+    def forget_graphs(self) -> None:
+        self._graphs.clear()
+        self._last = None
+
+    def capture_graphs(self) -> None:
         try:
-            if self.asynchronous:
-                self._warm_up(graph_rows)
+            self._warm_up(self._graph_rows)
         except OutOfResources as error:
             cause = "this GPU cannot run the kernels for this model"
             raise StartupError(f"{cause}: use --attention-backend torch") from error
@@ -211,7 +220,7 @@ class FusedBackend:
         sizes += [self._size(rows, False) for rows in self._span_buckets]
         sizes += [self._size(rows, False, True) for rows in self._span_buckets[1:]]
         sizes += [size._replace(adapted=True) for size in sizes if self._adapters]
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        memory, stream = torch.cuda.graph_pool_handle(), self._stream
 
         def prepare(key: Size | _Head, rows: int, launch: Callable[[], None]) -> None:
             if rows > graph_rows or not self._graphs:

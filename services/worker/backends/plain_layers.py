@@ -70,13 +70,13 @@ def fastest_dtype() -> torch.dtype:
 
 
 @dataclass(kw_only=True)
-class _Packed(Linear):
+class Prepacked(Linear):
     """`weight` keeps only its shape. If gated, the product gives all gates and then all values."""
 
     product: Product
 
 
-def _pack(linear: Linear, dtype: torch.dtype, packer: Packer) -> _Packed:
+def _pack(linear: Linear, dtype: torch.dtype, packer: Packer) -> Prepacked:
     """A quantized weight is expanded to `dtype`, unless torch can multiply it in that as it is."""
     weight, bias, product = linear.weight, linear.bias, None
     rows = torch.arange(len(weight)).view(-1, 2 if linear.gate else 1).T.flatten()
@@ -87,12 +87,12 @@ def _pack(linear: Linear, dtype: torch.dtype, packer: Packer) -> _Packed:
         weight = weight.dequantize(dtype) if isinstance(weight, Packed) else weight
         product = packer(weight[rows] if linear.gate else weight, bias)
     shape = torch.empty(weight.shape, dtype=dtype, device="meta")
-    return _Packed(shape, None, linear.gate, linear.summed, origin=linear.origin, product=product)
+    return Prepacked(shape, None, linear.gate, linear.summed, origin=linear.origin, product=product)
 
 
 @dataclass
 class _PackedStack(Stack):
-    linears: list[_Packed]
+    linears: list[Prepacked]
 
     def linear(self, index: int) -> Linear:
         return self.linears[index]
@@ -139,7 +139,7 @@ def _prepare(part: object, dtype: torch.dtype, packer: Packer) -> None:
 
 
 def apply(x: Tensor, linear: Linear) -> Tensor:
-    if not isinstance(linear, _Packed):
+    if not isinstance(linear, Prepacked):
         weight = linear.weight
         weight = weight.dequantize(x.dtype) if isinstance(weight, Packed) else weight
         y = functional.linear(x, weight, linear.bias)

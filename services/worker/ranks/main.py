@@ -77,6 +77,7 @@ def load(settings: Settings, team: Team) -> Engine:
     engine = load_engine(settings, team)
     if team.replica.handle and not team.replica.rank:
         engine.relay = partial(relay.send, team.replica)
+        engine.keeper.relay = partial(relay.send_holding, team.replica)
     team.world.least(0)  # No step may wait for a rank that is still compiling.
     return engine
 

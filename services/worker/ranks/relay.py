@@ -11,6 +11,7 @@ import torch
 
 from radixmesh.arrays import pack, unpack
 from radixmesh.mesh.v1.ranks_pb2 import Relay
+from radixmesh.mesh.v1.weights_pb2 import Holding
 from radixmesh.mesh.v1.worker_pb2 import Plan
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.faults import FaultError, fault_of
@@ -26,7 +27,15 @@ _FIRST_BYTES = 16 << 10
 def send(group: Group, plan: Plan | None, jumps: Jumps = NO_JUMPS) -> None:
     """Without a plan, the others end. Does not wait for them."""
     packed = {slot: pack(tokens) for slot, tokens in jumps.items()}
-    body = Relay(plan=plan, jumps=packed).SerializeToString()
+    _send(group, Relay(plan=plan, jumps=packed))
+
+
+def send_holding(group: Group, holding: Holding) -> None:
+    _send(group, Relay(holding=holding))
+
+
+def _send(group: Group, relay: Relay) -> None:
+    body = relay.SerializeToString()
     data = bytearray(len(body).to_bytes(8, "little") + body).ljust(_FIRST_BYTES, b"\0")
     whole = torch.frombuffer(data, dtype=torch.uint8)
     group.send(whole[:_FIRST_BYTES])
@@ -36,6 +45,9 @@ def send(group: Group, plan: Plan | None, jumps: Jumps = NO_JUMPS) -> None:
 
 def follow(group: Group, engine: Engine) -> None:
     for relay in _receive(group):
+        if relay.HasField("holding"):
+            engine.hold(relay.holding)
+            continue
         jumps = {slot: unpack(tokens).tolist() for slot, tokens in relay.jumps.items()}
         try:
             engine.launch(relay.plan, jumps)
@@ -54,6 +66,6 @@ def _receive(group: Group) -> Iterator[Relay]:
         end = 8 + int.from_bytes(data[:8], "little")
         if end > len(data):
             data = np.append(data, group.broadcast(first.new_empty(end - len(data))).numpy())
-        if not (relay := Relay.FromString(data[8:end].tobytes())).HasField("plan"):
+        if not (relay := Relay.FromString(data[8:end].tobytes())).ListFields():
             return
         yield relay

@@ -1,0 +1,1 @@
+"""Replacing the weights, and giving memory back. Both happen between two epochs."""

@@ -1,0 +1,206 @@
+"""What a worker holds, and the changes to that. All ranks make them together."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import Protocol, cast, runtime_checkable
+
+import psutil
+import torch
+
+from radixmesh.errors import StartupError
+from radixmesh.mesh.v1.common_pb2 import ModelInfo
+from radixmesh.mesh.v1.weights_pb2 import Holding, Version
+from radixmesh.services.worker.backends.plain_layers import Prepacked, prepare
+from radixmesh.services.worker.building import Built, build
+from radixmesh.services.worker.faults import fault_of
+from radixmesh.services.worker.layers import Model
+from radixmesh.services.worker.tensors import find, tensors_of
+from radixmesh.services.worker.updates.memory import Memory
+from radixmesh.services.worker.updates.sources import design_of, open_version
+from radixmesh.services.worker.updates.transplant import Transplant
+from radixmesh.settings import Settings
+from radixmesh.startup import phase
+
+log = logging.getLogger(__name__)
+
+_SCRATCH_BYTES = 1 << 30
+_ERROR_BYTES = 600
+
+
+@runtime_checkable
+class Graphs(Protocol):
+    def forget_graphs(self) -> None: ...
+
+    def capture_graphs(self) -> None: ...
+
+
+class Keeper:
+    def __init__(
+        self, settings: Settings, built: Built, backend: object, info: ModelInfo, extra: object = ()
+    ) -> None:
+        """`extra` has further tensors that are released with the weights."""
+        scope = built.scope
+        self.relay: Callable[[Holding], None] | None = None
+        """Has other ranks do the same."""
+        self._settings, self._info, self._design = settings, info, built.design
+        self._team, self._parts = scope.team, (built.model, built.head)
+        self._device, self._dtype = scope.weights.device, scope.weights.dtype
+        self._on_gpu = self._device.type == "cuda"
+        self._graphs = backend if isinstance(backend, Graphs) and self._on_gpu else None
+        self._graph_bytes: int | None = None
+        """What the graphs had taken, while there are none."""
+        weights = tensors_of([self._parts, extra]).values() if self._on_gpu else ()
+        weights = [each for each in weights if each.is_cuda]
+        self._largest = max([each.nbytes for each in weights], default=0)
+        caches = [cache.tensor for cache in scope.caches]
+        zeroed = (
+            self._on_gpu
+            or isinstance(backend, Graphs)
+            or any(cache.state for cache in scope.caches)
+        )
+        self._memories = {
+            "weights": Memory(weights, kept=True),
+            "kv_cache": Memory(caches, kept=False, zeroed=zeroed),
+        }
+        version = info.holding.weights
+        version.id, version.name = info.weights_id, settings.weight_version
+        version.checkpoint.path, version.load_format = settings.model_path, settings.load_format
+        version.checkpoint.content_id = scope.weights.identity
+
+    def check(self, version: Version) -> str:
+        """Why it cannot be loaded, as far as that shows at once. Any thread may call this."""
+        if self._team.across.handle:
+            return "the replicas of --attn-dp-size cannot change their weights or release memory"
+        try:
+            if version.id not in ("", self._info.weights_id):
+                design_of(version, self._settings, self._design)
+                open_version(version, self._settings, torch.device("cpu"), self._dtype, self._team)
+        except Exception as error:
+            return _tell(error)
+        return ""
+
+    @torch.inference_mode()
+    def hold(self, wanted: Holding) -> None:
+        """While no step runs. If this raises, what the worker holds is unknown."""
+        holding = self._info.holding
+        if self.relay:
+            self.relay(wanted)
+        self._synchronize()
+        error = ""
+        if wanted.weights.id != holding.weights.id:
+            error = self._set("weights", False) or self._update(wanted.weights)
+            gc.collect()
+            torch.cuda.empty_cache()
+        if not error:
+            holding.weights.CopyFrom(wanted.weights)
+        for tag in self._memories:
+            error = self._set(tag, tag in wanted.released) or error
+        released = sorted(tag for tag, memory in self._memories.items() if memory.released)
+        if not released and (lack := self._capture()):
+            self._set("kv_cache", True)
+            released, error = ["kv_cache"], lack
+        self._synchronize()
+        self._info.weights_id = holding.weights.id
+        holding.serial, holding.error, holding.released[:] = wanted.serial, error, released
+        if error:
+            log.error("still at version %s: %s", holding.weights.name, error)
+
+    def _update(self, version: Version) -> str:
+        """The whole new model is built beside the old one, which changes only if that succeeds."""
+        device, staged = self._device, list[Transplant]()
+        if self._on_gpu:
+            needed = self._memories["weights"].nbytes + max(_SCRATCH_BYTES, 3 * self._largest)
+            pool = self._memories["kv_cache"]
+            if not self._have_room(needed - (0 if pool.released else pool.nbytes)):
+                device = torch.device("cpu")
+            elif not self._have_room(needed):
+                self._set("kv_cache", True)
+
+        def stage() -> None:
+            if device != self._device:
+                self._need_host_memory()
+            design = design_of(version, self._settings, self._design)
+            weights = open_version(version, self._settings, device, self._dtype, self._team)
+            built = build(design, weights, self._team)
+            if find(self._parts, Prepacked):
+                prepare(cast(Model, built.model))
+            staged.append(Transplant(self._parts, (built.model, built.head)))
+
+        with phase(f"read version {version.name} onto {device.type}"):
+            if not (error := self._together(stage)):
+                staged.pop().apply()
+        return error
+
+    def _set(self, tag: str, released: bool) -> str:
+        memory = self._memories[tag]
+        if released == memory.released:
+            return ""
+
+        def release() -> None:
+            if tag == "weights":
+                self._need_host_memory()
+            self._forget_graphs()
+            memory.release()
+
+        if error := self._together(release if released else memory.resume):
+            (memory.resume if released else memory.release)()
+            return f"cannot {'release' if released else 'resume'} {tag}: {error}"
+        return ""
+
+    def _forget_graphs(self) -> None:
+        if self._graphs and self._graph_bytes is None:
+            torch.cuda.empty_cache()
+            before = _free_bytes()
+            self._graphs.forget_graphs()
+            torch.cuda.empty_cache()
+            self._graph_bytes = max(_free_bytes() - before, 0)
+
+    def _capture(self) -> str:
+        """A capture that runs out of memory would leave its stream unusable."""
+        if not self._graphs or not self._team.world.most(self._graph_bytes is not None)[0]:
+            return ""
+        if not self._have_room(self._graph_bytes or 0):
+            return "cannot resume: the GPU has no memory left for the graphs"
+        with phase("capture graphs"):
+            self._graphs.capture_graphs()
+        self._graph_bytes = None
+        return ""
+
+    def _have_room(self, size: int) -> bool:
+        torch.cuda.empty_cache()
+        return bool(self._team.world.least(_free_bytes() >= size)[0])
+
+    def _need_host_memory(self) -> None:
+        """Linux would rather kill the worker than refuse it."""
+        size = self._memories["weights"].nbytes
+        if size > psutil.virtual_memory().available / self._team.on_node:
+            raise StartupError(f"the host has no {size / 2**30:.1f} GiB left for the weights")
+
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+
+    def _together(self, work: Callable[[], None]) -> str:
+        """The first rank's error, if any has one."""
+        own = ""
+        try:
+            work()
+        except Exception as error:
+            own = _tell(error)
+        padded = bytearray(own.encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES, b"\0"))
+        rows = self._team.world.gather(torch.frombuffer(padded, dtype=torch.uint8)[None])
+        errors = [row.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows]
+        return next(filter(None, errors), "")
+
+
+def _free_bytes() -> int:
+    return torch.cuda.mem_get_info()[0]
+
+
+def _tell(error: Exception) -> str:
+    if (fault := fault_of(error)).out_of_memory:
+        return "there is not enough free memory"
+    if not isinstance(error, StartupError):
+        log.error("a change failed", exc_info=error)
+    return fault.message
