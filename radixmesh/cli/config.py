@@ -1,6 +1,7 @@
 """`--config FILE`: flags as a YAML mapping, such as `context-length: 4096`."""
 
 import argparse
+import json
 import re
 from pathlib import Path
 from typing import NoReturn
@@ -79,12 +80,24 @@ class FileParser(argparse.ArgumentParser):
         if kind == "*":  # unknown or refused, whatever its value
             return [flag]
         if kind == "+" and isinstance(node, yaml.SequenceNode):
-            return [
-                flag,
-                *(each.value if isinstance(each.value, str) else "" for each in node.value),
-            ]
+            return [flag, *map(_word, node.value)]
+        if kind == "+" and isinstance(node, yaml.MappingNode):
+            return [flag, _word(node)]
         if text is None:
             self.error(f"{flag} takes one value, not a list or a mapping")
         if kind == 0 and text.lower() not in _ON:
             self.error(f"{flag} must be true or false, not {text!r}")
         return [flag] if kind == 0 else [f"{flag}={text}"]
+
+
+def _word(node: yaml.Node) -> str:
+    """A mapping of plain values is given as JSON. Anything deeper is empty, and so is refused."""
+    if not isinstance(node, yaml.MappingNode):
+        return node.value if isinstance(node.value, str) else ""
+    fields: dict[str, object] = {}
+    for key, value in node.value:
+        if not (isinstance(key.value, str) and isinstance(value.value, str)):
+            return ""
+        is_switch = value.tag.endswith(":bool")
+        fields[key.value] = value.value.lower() in _ON if is_switch else value.value
+    return json.dumps(fields)

@@ -564,27 +564,49 @@ class StoredAdapters(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RunsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LOADED_FIELD_NUMBER: _builtins.int
     FORMER_FIELD_NUMBER: _builtins.int
-    RUN_FIELD_NUMBER: _builtins.int
-    run: _builtins.str
-    """Identifies the `radixmesh serve` whose --lora-paths were loaded last."""
+    RUNS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def loaded(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     @_builtins.property
     def former(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]:
         """Those that were unloaded or replaced of late, for requests that resume."""
 
+    @_builtins.property
+    def runs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By Adapter.flag_of: which run of `radixmesh serve` has had its --lora-paths loaded."""
+
     def __init__(
         self,
         *,
         loaded: _abc.Iterable[Global___Adapter] | None = ...,
         former: _abc.Iterable[Global___Adapter] | None = ...,
-        run: _builtins.str = ...,
+        runs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["former", b"former", "loaded", b"loaded", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["former", b"former", "loaded", b"loaded", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,6 +89,21 @@ class AdminStub(object):
                 request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
                 response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/LoadAdapter',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/UnloadAdapter',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/radixmesh.v1alpha.Admin/ListAdapters',
+                request_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -169,6 +184,26 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Answers once every replica has read and checked it. One of the same name is replaced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Requests that have begun keep it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -226,6 +261,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ResumeMemory,
                     request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.FromString,
                     response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Weights.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -525,6 +575,87 @@ class Admin(object):
             '/radixmesh.v1alpha.Admin/ResumeMemory',
             radixmesh_dot_v1alpha_dot_admin__pb2.MemoryRequest.SerializeToString,
             radixmesh_dot_v1alpha_dot_admin__pb2.Weights.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/LoadAdapter',
+            radixmesh_dot_v1alpha_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/UnloadAdapter',
+            radixmesh_dot_v1alpha_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/radixmesh.v1alpha.Admin/ListAdapters',
+            radixmesh_dot_v1alpha_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+            radixmesh_dot_v1alpha_dot_admin__pb2.Adapters.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,11 @@ class AdminStub:
     ReleaseMemory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]
     """Lets running requests finish, then gives the memory back to the device."""
     ResumeMemory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]
+    """Answers once every replica has read and checked it. One of the same name is replaced."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]
+    """Requests that have begun keep it."""
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -77,6 +82,11 @@ class AdminAsyncStub(AdminStub):
     ReleaseMemory: _aio.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]  # type: ignore[assignment]
     """Lets running requests finish, then gives the memory back to the device."""
     ResumeMemory: _aio.UnaryUnaryMultiCallable[_admin_pb2.MemoryRequest, _admin_pb2.Weights]  # type: ignore[assignment]
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
+    """Answers once every replica has read and checked it. One of the same name is replaced."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
+    """Requests that have begun keep it."""
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.Adapters]  # type: ignore[assignment]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -165,5 +175,28 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.MemoryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Weights, _abc.Awaitable[_admin_pb2.Weights]]: ...
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
+        """Answers once every replica has read and checked it. One of the same name is replaced."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]:
+        """Requests that have begun keep it."""
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _admin_pb2.ListAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]: ...
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator, Set
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -131,6 +132,7 @@ class Fleet:
     def join(self, address: str) -> Coroutine[Any, Any, None]:
         """Returns what must run for as long as the replica is known."""
         replica = self.peers[address] = Replica(address, self._settings, self._rearrange)
+        replica.ledger.pass_on = partial(self._pass_on, address)
         return self._keep(replica)
 
     def leave(self, address: str) -> None:
@@ -141,6 +143,12 @@ class Fleet:
     @property
     def _ledgers(self) -> list[Ledger]:
         return [self._parked, *(replica.ledger for replica in self.peers.values())]
+
+    def _pass_on(self, address: str, generation: Generation) -> bool:
+        generation.refused_by += (address,)
+        if others := [each for at, each in self.serving.items() if at not in generation.refused_by]:
+            min(others, key=lambda each: each.ledger.active).ledger.add(generation)
+        return bool(others)
 
     def _fits(self, replica: Replica) -> bool:
         return replica.model is not None and _identity(replica.model) == self._identity

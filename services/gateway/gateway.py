@@ -77,8 +77,9 @@ class Gateway:
 
     @property
     def ready(self) -> bool:
-        parts = self.fleet.ready and self.tokenizer.ready and self.adapters.ready
-        return parts and not startup.leaving.is_set()
+        if not self.fleet.ready or not self.tokenizer.ready or startup.leaving.is_set():
+            return False
+        return self.adapters.ready or not self.model.capacity.num_adapter_slots
 
     @property
     def is_held(self) -> bool:

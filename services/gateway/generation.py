@@ -143,6 +143,8 @@ class Generation:
         self.sent_at = 0.0
         self.paused = False
         """Set by its ledger. It outlasts a move to another."""
+        self.refused_by: tuple[str, ...] = ()
+        """The replicas that could not read its adapter."""
         self.held_bytes = 0
         self.has_readouts = False
         self.is_parsed = False

@@ -34,6 +34,8 @@ class Ledger:
         self._sent: dict[int, Generation] = {}
         self._frame: Callable[[int], TextOrders] | None = None
         self._heard_at = 0.0
+        self.pass_on: Callable[[Generation], bool] = lambda _: False
+        """Gives another replica one whose adapter this one cannot read, if any is left to try."""
 
     def __len__(self) -> int:
         return len(self._open)
@@ -104,10 +106,12 @@ class Ledger:
             generation.order.sequence.interruptions += 1
             self._lose(generation)
         else:
-            generation.add(chunk)
             del self._sent[chunk.id]
             del self._open[generation]
-            _end(generation, chunk)
+            unread = chunk.ended.reason == scheduler_pb2.END_REASON_ADAPTER_FAILED
+            if not (unread and self.pass_on(generation)):
+                generation.add(chunk)
+                _end(generation, chunk)
 
     def connect(self, frame: Callable[[int], TextOrders]) -> None:
         """Continue every sequence on a new link, in their order of arrival.

@@ -15,6 +15,8 @@ _SLACK = 2
 """A replica may have _BOUND times the mean and so many sequences more."""
 _MEMORY = 128
 """About so many of each replica's latest sequences count as its recent share."""
+_ADAPTERS = 4096
+"""For so many, the router remembers where they went last."""
 _TOKENS_PER_SEQUENCE = 1024
 """So many prompt tokens in a queue weigh as much as one running sequence."""
 
@@ -32,6 +34,7 @@ class _View:
 class Router:
     def __init__(self) -> None:
         self._views: dict[str, _View] = {}
+        self._homes: dict[str, str] = {}
 
     def use(self, replicas: Iterable[str]) -> None:
         """A newcomer owes no share of the past, or it would draw chats away from their caches."""
@@ -56,12 +59,19 @@ class Router:
         most_load = _BOUND * fmean(loads.values()) + _SLACK
         most_recent = _BOUND * fmean(view.recent for view in views.values()) + _SLACK
 
-        def merit(name: str) -> tuple[bool, bool, int, float, float]:
+        adapter = order.adapter.content_id if order.HasField("adapter") else ""
+        home = self._homes.pop(adapter, None)
+
+        def merit(name: str) -> tuple[bool, bool, tuple[int, bool], float, float]:
             view, load = views[name], loads[name]
-            cached = view.cached.match(order)
+            cached = view.cached.match(order), name == home
             return load < most_load, view.recent < most_recent, cached, -load, -view.recent
 
         chosen = views[name := max(views, key=merit)]
+        if adapter:
+            self._homes[adapter] = name
+            if len(self._homes) > _ADAPTERS:
+                del self._homes[next(iter(self._homes))]
         for view in views.values():
             view.recent *= 1 - 1 / (_MEMORY * len(views))
         chosen.recent += 1

@@ -20,6 +20,7 @@ from radixmesh.services.scheduler.step import Step
 log = logging.getLogger(__name__)
 
 ADAPTER_COMMANDS = pb.COMMAND_KIND_READ_ADAPTER, pb.COMMAND_KIND_EXPECT_ADAPTERS
+NO_SLOTS = "the worker was started without --enable-lora"
 
 Key = tuple[str, str]
 """A path and a content id."""
@@ -75,7 +76,7 @@ class Adapters:
     def execute(self, command: pb.Command, reply: Callable[[pb.Reply], None]) -> None:
         number = command.id
         if not self._num_slots:
-            reply(pb.Reply(id=number, error="the worker was started without --enable-lora"))
+            reply(pb.Reply(id=number, error=NO_SLOTS))
         elif command.kind == pb.COMMAND_KIND_EXPECT_ADAPTERS:
             self._expect([*command.adapters])
             reply(pb.Reply(id=number))

@@ -21,8 +21,8 @@ def find_fault(order: pb.Sequence, model: ModelInfo, capacity: Capacity) -> str 
         return "seconds_left must be a number"
     if order.weight and not MIN_WEIGHT <= order.weight <= MAX_WEIGHT:
         return f"a tenant's weight must be from {MIN_WEIGHT:g} to {MAX_WEIGHT:g}"
-    if order.HasField("adapter") and not (capacity.num_adapter_slots and order.adapter.content_id):
-        return "an adapter needs a content id, and a replica that was started with --enable-lora"
+    if order.HasField("adapter") and not order.adapter.content_id:
+        return "an adapter needs a content id"
     return (
         _in_tokens(order, model, capacity)
         or _in_sampling(order.sampling, model.vocab_size)

@@ -8,7 +8,7 @@ from radixmesh.links import SUSPECT_AFTER
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Fault, Plan, Prepared, Result
-from radixmesh.services.scheduler.adapters import Adapters
+from radixmesh.services.scheduler.adapters import NO_SLOTS, Adapters
 from radixmesh.services.scheduler.batch import Batch
 from radixmesh.services.scheduler.checks import find_fault
 from radixmesh.services.scheduler.companions import CompanionPool, Kind
@@ -97,6 +97,8 @@ class Scheduler:
         self._live += 1
         self._shares.join(sequence, order.tenant, weight)
         if order.HasField("adapter"):
+            if not self._capacity.num_adapter_slots:
+                return self._end(sequence, pb.END_REASON_ADAPTER_FAILED, NO_SLOTS)
             self.adapters.join(sequence, order)
         if order.HasField("seconds_left"):
             deadline = self._deadlines[sequence] = now + order.seconds_left

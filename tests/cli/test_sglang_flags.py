@@ -92,7 +92,7 @@ def test_the_command_line_overrides_the_config_and_a_service_takes_its_part(conf
         ("port: [1]", "--port takes one value"),
         ("disable-radix-cache: maybe", "true or false"),
         ("pp-size: 2", "--pp-size can only be 1"),
-        ("lora-paths: [a, b]", "--lora-paths is not supported: merge"),
+        ("max-prefill-tokens: [1, 2]", "--max-prefill-tokens is not supported: use"),
         ("colour: false", "--colour is not supported"),
         ("config: other.yaml", "--config is not supported"),
         ("[a]: 1", "name of a flag"),

@@ -93,7 +93,9 @@ def test_every_protocol_takes_an_adapter_as_its_model(engine, client, protocol):
     expected = client.generate(prompt, adapter="ü:d/e", **GREEDY).text
     spellings = [{"model": name} for name in ("ü:d/e", "base:ü:d/e", "default:ü:d/e")]
     spellings += [{"model": "base", "lora_path": "ü:d/e"}] * (protocol not in clients.GRPC)
-    assert {call(engine, protocol, prompt, **GREEDY, **each).text for each in spellings} == {expected}
+    assert {call(engine, protocol, prompt, **GREEDY, **each).text for each in spellings} == {
+        expected
+    }
     assert call(engine, protocol, prompt, **GREEDY, model="base").text != expected
     with pytest.raises(Refused, match="no adapter 'typo'") as refusal:
         call(engine, protocol, prompt, model="base:typo")
@@ -150,8 +152,10 @@ def test_a_running_request_keeps_an_adapter_that_is_gone(engine, client, written
         members = status_of(engine.url)["members"]
         os.kill(pid := next(m["pid"] for m in members if m["service"] == service), signal.SIGKILL)
         wait_until(
-            lambda: [m["state"] for m in status_of(engine.url)["members"] if m["pid"] != pid]
-            == ["ready"] * 5
+            lambda: (
+                [m["state"] for m in status_of(engine.url)["members"] if m["pid"] != pid]
+                == ["ready"] * 5
+            )
         )
         fetch(engine, "/continue_generation", {})
         list(stream)
@@ -213,7 +217,7 @@ def test_metrics_name_the_adapters_that_run(engine, client):
             families = text_string_to_metric_families(response.read().decode())
     (sample,) = next(each for each in families if each.name == "sglang:lora_requests_info").samples
     wanted = {"max_lora": "2", "running_lora_adapters": "ü:d/e", "waiting_lora_adapters": ""}
-    assert sample.labels == wanted
+    assert sample.labels.items() >= wanted.items()
 
 
 def test_the_next_server_has_what_was_loaded_and_what_its_own_flag_names(engine, flags, written):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import urllib.request
@@ -12,15 +13,18 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from radixmesh.client import Client
+from radixmesh.client import Client, RadixmeshError
 from radixmesh.settings import REPLICA_SERVICES, SERVICES
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
+from tests.api.clients import Refused, fetch
+from tests.support.lora import write_adapter
 from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, status_of, wait_until
 from tests.support.redis_server import RedisServer
 from tests.support.traffic import Traffic
 
 BEHIND_GATEWAY = [service for service in SERVICES if service != "gateway"]
 WORKER_FLAGS = ["--device=cpu", "--dtype=float32", "--max-total-tokens=16384"]
+WORKER_FLAGS += ["--enable-lora", "--max-device-loras=2"]
 # Every process imports this. The signals make its loop spin, while gRPC's own threads live on.
 SITECUSTOMIZE = """
 import signal, time
@@ -47,20 +51,31 @@ def shared(redis):
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny, shared, tmp_path_factory):
+def adapters(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate(["given", "loaded"]):
+        write_adapter(tiny, folder / name, seed)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mesh(tiny, shared, adapters, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(
         SITECUSTOMIZE
     )
     environment = {"PYTHONPATH": str(folder)}
-    spares = ["--dp-size", 2, "--tokenizer-worker-num", 2]
+    spares = ["--dp-size", 2, "--tokenizer-worker-num", 2, f"--lora-paths=given={adapters}/given"]
     with Mesh(tiny, *WORKER_FLAGS, *spares, *shared, env=environment) as mesh:
         yield mesh
         assert "Traceback" not in mesh.log(), mesh.log()
 
 
 @pytest.fixture(scope="module")
-def idle_traffic(mesh):
-    return Traffic(mesh.grpc_address, streams=6, tokens=30, uncached=True)
+def idle_traffic(mesh, adapters):
+    """So every fault below meets the base model, a flag's adapter and one that was loaded."""
+    load(mesh, "loaded", adapters / "loaded")
+    names = None, "given", "loaded"
+    return Traffic(mesh.grpc_address, streams=6, tokens=30, uncached=True, adapters=names)
 
 
 @pytest.fixture
@@ -88,6 +103,10 @@ def replicas(url):
 def busy_replica(mesh):
     """With sequences on it just now."""
     return wait_until(lambda: [n for n, (_, load) in replicas(mesh.url).items() if load > 1])[0]
+
+
+def load(mesh, name, folder):
+    fetch(mesh, "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
 
 
 def command(*arguments):
@@ -172,6 +191,35 @@ def test_a_loop_that_spins_is_frozen_but_a_busy_worker_is_given_time(mesh, traff
     assert busy in pids(mesh, "worker")
 
 
+def test_an_adapter_whose_files_changed_runs_where_it_is_held_and_then_nowhere(
+    mesh, adapters, idle_traffic, tmp_path
+):
+    def restart(service, replica):
+        os.kill(pid := pids(mesh, service, replica=replica)[0], signal.SIGKILL)
+        wait_until(lambda: pid not in pids(mesh, service))
+        wait_until_whole(mesh)
+
+    wait_until_whole(mesh)
+    load(mesh, "changing", shutil.copytree(adapters / "given", tmp_path, dirs_exist_ok=True))
+    shutil.copytree(adapters / "loaded", tmp_path, dirs_exist_ok=True)
+    first, second = replicas(mesh.url)
+    with Client(mesh.grpc_address) as client:
+
+        def outputs(adapter):
+            prompts = [[number] for number in range(12)]
+            results = client.generate_batch(prompts, adapter=adapter, temperature=0, max_tokens=4)
+            return [result.token_ids for result in results]
+
+        restart("scheduler", first)
+        assert outputs("changing") == outputs("given")
+        restart("scheduler", second)
+        with pytest.raises(RadixmeshError, match=r"'changing'.*have changed") as failure:
+            client.generate([1], adapter="changing")
+        assert failure.value.code == "adapter_unreadable"
+        load(mesh, "changing", tmp_path)
+        assert outputs("changing") == outputs("loaded") != outputs("given")
+
+
 def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic):
     name = busy_replica(mesh)
     (other,) = replicas(mesh.url).keys() - {name}
@@ -191,6 +239,8 @@ def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic)
     assert "Redis" in wait_until(lambda: mesh.status()["store_error"])
     assert pids(mesh, "worker", state="unknown")
     assert "Redis" in command("drain", name, "--undo", "--url", mesh.url).stderr
+    with pytest.raises(Refused, match="Redis"):
+        fetch(mesh, "/unload_lora_adapter", {"lora_name": "loaded"})
     os.kill(worker, signal.SIGKILL)  # The drained one stands in, and all recovers without Redis.
     wait_until(lambda: replicas(mesh.url)[name][1])
     wait_until(lambda: replicas(mesh.url)[other][0] == "ready", 90)
@@ -204,7 +254,7 @@ def test_a_drain_moves_running_requests_and_outlives_redis(mesh, redis, traffic)
 
 
 def test_services_started_alone_join_under_load_and_leave(
-    mesh, tiny, shared, redis, traffic, tmp_path
+    mesh, tiny, shared, redis, traffic, adapters, tmp_path
 ):
     (tmp_path / "config.json").write_text('{"vocab_size": 300}')
     port, grpc_port = free_ports(2)
@@ -230,6 +280,8 @@ def test_services_started_alone_join_under_load_and_leave(
             # So many at once would reach every tokenizer, and the foreign one spells by bytes.
             results = client.generate_batch(["Hello"] * 12, max_tokens=1)
             assert {result.usage.prompt for result in results} == {1}
+            load(mesh, "late", adapters / "loaded")
+            assert client.generate("Hello", max_tokens=1, adapter="late").token_ids
         foreign.terminate()
 
         # A drain reaches the other gateway, and both tell a Redis that has lost it.

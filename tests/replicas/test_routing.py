@@ -41,6 +41,16 @@ def test_the_longest_cached_prefix_wins_until_its_replica_is_too_busy():
     assert router.choose(chat, {"a": 8, "b": 24}) == "a"
 
 
+def test_an_adapter_goes_where_its_prefix_is_or_else_where_it_went_last():
+    router = router_of("ab")
+    one, other = ({"adapter": {"content_id": id}} for id in "12")
+    router.report_prefixes("b", report(order(range(96), **one)))
+    assert router.choose(order(range(96), **other), {"a": 0, "b": 1}) == "a"
+    assert router.choose(order(range(96), **one), {"a": 0, "b": 1}) == "b"
+    assert router.choose(order([7], **one), {"a": 0, "b": 1}) == "b"
+    assert router.choose(order([7], **one), {"a": 0, "b": 9}) == "a"
+
+
 def test_another_tenants_prefix_draws_nothing():
     router = router_of("ab")
     router.report_prefixes("b", report(order(range(96), tenant="blue")))

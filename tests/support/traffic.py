@@ -11,13 +11,13 @@ from radixmesh.client import Client, RadixmeshError
 LOGPROB_TOLERANCE = 1e-3
 
 
-def varied_requests(client, number, tokens):
+def varied_requests(client, number, tokens, adapters=(None,)):
     """Prompts and options, with all that a recovery has to replay."""
     requests = []
     for seed in range(number):
         text = f"Story {seed}: " + "once upon a time, 世界 " * (1 + seed % 5 * 8)
         options = {"seed": seed, "max_tokens": tokens + seed, "temperature": 0.9}
-        options |= {"ignore_eos": True, "logprobs": True}
+        options |= {"ignore_eos": True, "logprobs": True, "adapter": adapters[seed % len(adapters)]}
         options |= [
             {"temperature": 0, "repetition_penalty": 1.3},
             {"n": 2, "top_k": 50},
@@ -54,14 +54,14 @@ def difference(result, expected):
 class Traffic:
     """`with traffic:` keeps the streams going. Each request that went wrong is in `wrong`."""
 
-    def __init__(self, address, streams=8, tokens=60, uncached=False):
+    def __init__(self, address, streams=8, tokens=60, uncached=False, adapters=(None,)):
         """The server must be undisturbed for now.
 
         With `uncached`, every third request misses the cache. Others seldom go to a new replica.
         """
         self._address, self._streams, self._uncached = address, streams, uncached
         with Client(address) as client:
-            self._requests = varied_requests(client, 8, tokens)
+            self._requests = varied_requests(client, 8, tokens, adapters)
             self._expected = [client.generate(prompt, **each) for prompt, each in self._requests]
 
     def __enter__(self):

@@ -15,7 +15,7 @@ class Catalog:
         self.loaded: dict[str, Adapter] = {}
         self.former: list[Adapter] = []
         self.ready = True
-        """Not while those of --lora-paths are being read."""
+        """Not until the store has been tried, and those of --lora-paths have been read."""
         self.is_complete = False
         """Whether the store has ever said what is loaded."""
 
@@ -31,7 +31,7 @@ class Catalog:
         fingerprint: bytes = b"",
     ) -> ServedModel:
         """By a request's two fields. One that resumes gets the adapter with which it began."""
-        enabled = base.capacity.num_adapter_slots
+        enabled = base.capacity.num_adapter_slots or self.loaded
         if not base.is_called(model):
             if not enabled:
                 base.check(model)

@@ -32,7 +32,7 @@ class Keeper:
         self._gateway, self._directory, self._store = gateway, directory, store
         self._settings = settings
         self._catalog: Catalog = gateway.adapters
-        self._catalog.ready = not settings.lora_paths
+        self._catalog.ready = False
         self._name = f"{members.HOST}:{settings.port}"
         self._run = os.environ.get(members.PRIVATE_STORE, "")
         self._records: dict[str, Wanted[StoredAdapters]] = {}
@@ -99,15 +99,17 @@ class Keeper:
                 _remove(stored, name)
             for adapter in self._given:
                 _add(stored, adapter, self._gateway.model)
-            stored.run = self._run
+            if self._run:
+                stored.runs[self._name] = self._run
 
         before = any(each.flag_of == self._name for each in record.value.loaded)
-        if (given or before) and not (self._run and record.value.run == self._run):
+        if (given or before) and record.value.runs.get(self._name) != self._run:
             try:
                 for entry in given[len(self._given) :]:
                     self._given.append(adapter := await self._read(entry))
                     adapter.flag_of = self._name
                 replace(StoredAdapters())  # Their faults show even while the store is down.
+                self._show(record)
                 self._catalog.ready = True
                 await record.change(replace)
             except ApiError as error:
