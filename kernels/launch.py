@@ -48,18 +48,3 @@ def prefetch(pointers):
             is_pure=False,
             pack=1,
         )
-
-
-@triton.jit
-def prefetch_bytes(first, count):
-    """The same for a range, whose ends are multiples of 16, by the copy engine."""
-    if _OVERLAPS:
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-            "=&r,l,r",
-            [first.to(tl.int64), count],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )

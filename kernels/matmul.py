@@ -106,6 +106,7 @@ _SMALL_WEIGHT = 8 << 20
 
 _SHARED_BYTES = 224 << 10
 TALL = Tiling(128, 256, 64, 8, 4)
+_UPRIGHT = Tiling(256, 128, 64, 8, 4)
 _SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 6)
 
 
@@ -129,6 +130,19 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
             m = min(max(triton.next_power_of_2(rows), 16), tiling.m)
             return tiling._replace(m=m, parts=_parts(tiles) if in_parts else 1)
     return None
+
+
+def choose_fp8_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> Tiling:
+    """These kernels keep up with cuBLAS at all sizes."""
+    if gated and rows >= 1024:
+        return _UPRIGHT
+    if tiling := choose_tiling(rows, weight, gated=gated, in_parts=in_parts):
+        return tiling
+    for tiling in _SMALLEST_FIRST[2 if in_parts else 0 :]:
+        tiles = triton.cdiv(rows, tiling.m) * triton.cdiv(len(weight), tiling.n)
+        if tiles <= PROCESSORS:
+            return tiling._replace(parts=_parts(tiles) if in_parts else 1)
+    return TALL
 
 
 def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling | None:
@@ -171,13 +185,13 @@ def matmul(
     With `scales`, for each row and each output, both are in FP8, and a tile takes twice the inputs.
     """
     (m, k), n = x.shape, len(weight)
-    tall, tiling = tiling == TALL, tiling._replace(k=tiling.k * 2 // x.itemsize)
+    tall, tiling = tiling in (TALL, _UPRIGHT), tiling._replace(k=tiling.k * 2 // x.itemsize)
     x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k])
     weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **OVERLAP}
     if tall:
         # With equal shares, no last round leaves the memory idle for want of programs.
-        tiles = triton.cdiv(m, TALL.m) * triton.cdiv(n, TALL.n)
+        tiles = triton.cdiv(m, tiling.m) * triton.cdiv(n, tiling.n)
         programs = triton.cdiv(tiles, 2) if PROCESSORS < tiles < 2 * PROCESSORS else PROCESSORS
         _tall_matmul[(programs,)](
             out, x_tiles, weight_tiles, scales, bias, m, n, k, int(gate), **options

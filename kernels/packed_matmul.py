@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from radixmesh.kernels.experts import activate, expert_of_tile, own_tile
+from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs, prefetch
 from radixmesh.kernels.mixtures import Activation, Routes
 from radixmesh.kernels.packed import Packed
@@ -92,15 +93,13 @@ def _matmul(
     for start in range(first_k, tl.minimum(first_k + PART, COLUMNS), BLOCK_K):
         v = tl.load(x + start, start + k < K, other=0.0) if K % BLOCK_K else tl.load(x + start)
         w = tiles.load([first_n, start // PER_UNIT])
-        scale = (
-            _by_span(scales + own, start, SPANS, BLOCK_K, COLUMNS, GROUP) if GROUPS > 1 else None
-        )
+        scale = None
+        zero = None
+        if GROUPS > 1:
+            scale = _by_span(scales + own, start, SPANS, BLOCK_K, COLUMNS, GROUP)
+        if zeros is not None:
+            zero = _by_span(zeros + own, start, SPANS, BLOCK_K, COLUMNS, GROUP)
         if x_scales is None:
-            zero = (
-                None
-                if zeros is None
-                else _by_span(zeros + own, start, SPANS, BLOCK_K, COLUMNS, GROUP)
-            )
             w = unpack(w, scale, zero, KIND, v.dtype)
             y = tl.dot(w, v.T, y, "ieee")
         elif scale is not None:
@@ -135,8 +134,10 @@ def choose_tiling(
     tiles = triton.cdiv(int(rows), m) * triton.cdiv(weight.shape[-2], 64)
     parts = 1 if not in_parts or tiles > PROCESSORS else 4 if 2 * tiles <= PROCESSORS else 2
     k = 128 if x.itemsize == 2 or weight.scales.shape[-1] == 1 else gcd(weight.group, 128)
+    if HOPPER and x.itemsize == 2 and rows > 192 and tiles > 4 * PROCESSORS:
+        return Tiling(256, 128, 64, 8, 4)
     if m == 128 and tiles > 2 * PROCESSORS:
-        return Tiling(m, 128, k // x.itemsize, 8, 4)
+        return Tiling(m, 128, k, 8, 4)
     return Tiling(m, 64, k, 4, 4, parts)
 
 
@@ -169,6 +170,26 @@ def matmul(
         num_stages=tiling.stages,
         **OVERLAP,
     )
+    return out
+
+
+@triton.jit
+def _add_parts(out, parts, N: tl.constexpr, PARTS: tl.constexpr, GATE: tl.constexpr):
+    await_inputs()
+    row, n = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)[None, :]
+    y = tl.zeros((1, 1024), tl.float32)
+    for part in tl.static_range(PARTS):
+        y += tl.load(parts + (part * tl.num_programs(0) + row) * N + n, n < N)
+    if GATE:
+        y = activate(y, GATE, 0, 1)
+    WIDTH: tl.constexpr = N * y.shape[1] // 1024
+    column = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    tl.store(out + row * WIDTH + column, y, column < WIDTH)
+
+
+def add_parts(out: Tensor, parts: Tensor, gate: Gate) -> Tensor:
+    count, rows, n = parts.shape
+    _add_parts[rows, triton.cdiv(n, 1024)](out, parts, n, count, int(gate), **OVERLAP)
     return out
 
 

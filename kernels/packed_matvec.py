@@ -1,14 +1,12 @@
 """A packed matrix times one row, or the chosen experts' matrices times a row each.
 
-A 4-bit weight leaves time for only about four instructions, so codes are never converted. Masked
-out of its word, a code already is a float32: its value times a tiny power of two, which is undone
-in the inputs and in the sum.
+A 4-bit weight leaves time for only about four instructions, so codes are not converted. Masked out
+of its word, a code already is a float32: its value times a tiny power of two, which is undone in
+the inputs and in the sum. Two faster ways need PTX: FP8's own conversion, and integer products.
 """
 
 # Triton builds tuples by adding to them, and takes no annotations on its variables.
 # mypy: disable-error-code="assignment, var-annotated"
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixmesh.kernels.experts import activate
-from radixmesh.kernels.launch import GENERATION, OVERLAP, await_inputs, prefetch_bytes
+from radixmesh.kernels.launch import GENERATION, OVERLAP, await_inputs
 from radixmesh.kernels.mixtures import Activation, Routes
 from radixmesh.kernels.packed import Packed
 from radixmesh.kernels.unpacking import FP4, FP8, HAS_PTX, INT4, INT8, sizes_of, tiny_float
@@ -25,19 +23,6 @@ _HAS_FP8 = tl.constexpr(GENERATION >= 9)
 
 _LIFT = tl.constexpr(80)
 """Inputs are multiplied by 2 to this power, which keeps the products from being subnormal."""
-
-
-class Tiling(NamedTuple):
-    n: int
-    runs: int
-    """Of 16 bytes, which a thread loads at once, in a block's row."""
-    warps: int
-    early: int = 1
-    """Blocks that are in flight."""
-    ahead: int = -1
-    """Unless negative, a program brings the rows of the program this far on into the L2 cache."""
-    whole: bool = True
-    registers: int | None = None
 
 
 @triton.constexpr_function
@@ -177,29 +162,20 @@ def _products(block, inputs, KIND: tl.constexpr, SCALED: tl.constexpr, WHOLE: tl
     return y
 
 
-@triton.jit
-def _prefetch_rows(words, scales, zeros, first, count, RUNS: tl.constexpr, GROUPS: tl.constexpr):
-    prefetch_bytes(words + first * (RUNS * 4), count * RUNS * 16)
-    if GROUPS % 16 == 0:
-        SIZE: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth // 8
-        prefetch_bytes(scales + first * GROUPS, count * GROUPS * SIZE)
-        if zeros is not None:
-            prefetch_bytes(zeros + first * GROUPS, count * GROUPS)
-
-
 @triton.jit(do_not_specialize=["first_expert"])
 def _matvec(
     out, x, words, scales, zeros, bias, gains, eps, experts, shares, first_expert,
     KIND: tl.constexpr, HELD: tl.constexpr, N: tl.constexpr, COLUMNS: tl.constexpr,
     GROUP: tl.constexpr, K: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, ADD: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_RUNS: tl.constexpr, EARLY: tl.constexpr, AHEAD: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_RUNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     RUN: tl.constexpr = 32 if KIND >= INT4 else 16
     RUNS: tl.constexpr = COLUMNS // RUN
+    SHARING: tl.constexpr = GROUP // RUN
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (RUNS + BLOCK_RUNS - 1) // BLOCK_RUNS
+    WHOLE: tl.constexpr = HAS_PTX and x.dtype.element_ty != tl.float32
     first, pair = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     base = first.to(tl.int64)
     if experts is not None:
@@ -217,15 +193,7 @@ def _matvec(
         zeros += base * GROUPS
     blocks = ()
     for step in tl.static_range(min(EARLY, STEPS)):
-        blocks += (_load_block(words, scales, zeros, held, run, step, RUNS, GROUP // RUN),)
-    if AHEAD >= 0:
-        if EARLY < STEPS and tl.program_id(0) < max(AHEAD, 1 << 30 if AHEAD == 0 else 0):
-            _prefetch_rows(words, scales, zeros, 0, min(BLOCK_N, N - first), RUNS, GROUPS)
-        later = first + AHEAD * BLOCK_N
-        if AHEAD > 0 and later < N:
-            _prefetch_rows(
-                words, scales, zeros, AHEAD * BLOCK_N, min(BLOCK_N, N - later), RUNS, GROUPS
-            )
+        blocks += (_load_block(words, scales, zeros, held, run, step, RUNS, SHARING),)
     scale = tl.load(scales + held).to(tl.float32) if GROUPS == 1 else 1.0
     if gains is not None:
         factors = _load_inputs(gains, run, K, RUN)
@@ -245,9 +213,7 @@ def _matvec(
                 inputs += (plain[i] * factors[i],)
         sums += _products(blocks[step], inputs, KIND, GROUPS > 1, WHOLE)
         if step + EARLY < STEPS:
-            blocks += (
-                _load_block(words, scales, zeros, held, run, step + EARLY, RUNS, GROUP // RUN),
-            )
+            blocks += (_load_block(words, scales, zeros, held, run, step + EARLY, RUNS, SHARING),)
     y = tl.sum(sums, 0) * scale
     if gains is not None:
         y *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / K + eps)
@@ -263,9 +229,13 @@ def _matvec(
     tl.store(out + pair * WIDTH + column, y, column < WIDTH)
 
 
-def choose_tiling(weight: Packed) -> Tiling:
-    runs = min(triton.next_power_of_2(weight.codes.shape[-1] // 16), 128)
-    return Tiling(8 if runs > 16 else 32, runs, max(runs // 32, 1))
+def _tiling(weight: Packed) -> tuple[int, int, int]:
+    """A block's rows and its runs of 16 bytes, and how many blocks are in flight."""
+    outputs, size = weight.codes.shape[-2:]
+    runs = min(triton.next_power_of_2(size // 16), 128)
+    if weight.kind.per_byte == 1 and outputs > 8192 and runs == 128:
+        return 4, runs, 2
+    return 8 if runs > 16 else 32, runs, 1
 
 
 def matvec(
@@ -279,28 +249,19 @@ def matvec(
     add: bool = False,
     routes: Routes | None = None,
     first: int = 0,
-    tiling: Tiling | None = None,
 ) -> Tensor:
     """With routes, `out` has a row for each pair, and `x` one for each row or for each pair.
 
     Pairs whose experts are not held are left unset.
     """
-    tiling = tiling or choose_tiling(weight)
-    tensors, sizes = (weight.codes.view(torch.int32), weight.scales, weight.zeros), sizes_of(weight)
+    block_n, runs, early = _tiling(weight)
     gate, limit, alpha, weighted = activation or (None, 0, 1, False)
-    _matvec[triton.cdiv(weight.shape[-2], tiling.n), len(out)](
-        *(out, x, *tensors, bias, *(norm or (None, 0.0))),
-        *(routes and routes.experts, routes.weights if routes and weighted else None, first),
-        *(*sizes, x.shape[1], len(out) // len(x), gate and int(gate), limit, alpha, add),
-        *(
-            tiling.n,
-            tiling.runs,
-            tiling.early,
-            tiling.ahead,
-            tiling.whole and HAS_PTX.value and x.itemsize == 2,
-        ),
-        num_warps=tiling.warps,
-        maxnreg=tiling.registers,
+    _matvec[triton.cdiv(weight.shape[-2], block_n), len(out)](
+        *(out, x, weight.codes.view(torch.int32), weight.scales, weight.zeros, bias),
+        *(*(norm or (None, 0.0)), routes and routes.experts),
+        *(routes.weights if routes and weighted else None, first, *sizes_of(weight), x.shape[1]),
+        *(len(out) // len(x), gate and int(gate), limit, alpha, add, block_n, runs, early),
+        num_warps=max(runs // 32, 1),
         **OVERLAP,
     )
     return out

@@ -57,6 +57,7 @@ def check_layer(rand, weight, rows, check):
     ops, (outputs, inputs) = FusedOps.__new__(FusedOps), weight.shape
     x, gains, bias, exact = rand(rows, inputs), rand(inputs), rand(outputs), weight.dequantize()
     normed = reference.rms_norm(x.float(), gains.float(), 0.1)
+    normed = normed if rows == 1 else normed.to(x.dtype).float()
     got = ops.project(Residual(x), Norm(gains, 0.1), Linear(weight, bias, Gate.SILU))
     check(got, reference.gate(linear(normed, exact, bias.float()), Gate.SILU))
     stream = Residual(rand(rows, outputs))

@@ -13,7 +13,7 @@ from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.launch import GENERATION, INTERPRETED
 from radixmesh.kernels.mixtures import Activation, Routes
 from radixmesh.kernels.packed import Kind, Packed
-from radixmesh.kernels.packed_matmul import choose_tiling, expand, matmul
+from radixmesh.kernels.packed_matmul import add_parts, choose_tiling, expand, matmul
 from radixmesh.kernels.packed_matvec import matvec
 from radixmesh.kernels.rounding import Rounded, round_rows
 from radixmesh.services.worker.layers import Linear, Norm, Residual, Stack
@@ -79,17 +79,19 @@ def _multiply(
     """With `in_parts`, the result is a new [parts, rows, outputs], and `out` only has its dtype."""
 
     def target(parts: int) -> Tensor:
-        if not in_parts:
+        if not in_parts and parts == 1:
             return out
         dtype = torch.float32 if parts > 1 else out.dtype
         return out.new_empty(parts, len(out), len(weight), dtype=dtype)
 
     bias, gate = linear.bias, linear.gate
     if isinstance(x, Rounded) and _as_plain(x, weight):
-        tiles = plain.choose_tiling(len(out), weight.codes, gated=bool(gate), in_parts=in_parts)
-        tiles, scales = tiles or plain.TALL, (x.scales, weight.scales)
+        tiles = plain.choose_fp8_tiling(len(out), weight.codes, gated=bool(gate), in_parts=in_parts)
+        scales = x.scales, weight.scales
         return plain.matmul(target(tiles.parts), x.codes, weight.codes, bias, tiles, gate, scales)
     tiling = choose_tiling(len(out), weight, x, in_parts)
+    if tiling.parts > 1 and not in_parts:
+        return add_parts(out, matmul(target(tiling.parts), x, weight, bias, tiling), gate)
     return matmul(target(tiling.parts), x, weight, bias, tiling, _gate(linear))
 
 
