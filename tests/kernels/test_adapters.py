@@ -13,7 +13,7 @@ from radixmesh.services.worker.backends.fused_adapters import tile
 USED = [[0, 0, 0], [1, 1, 1], [2, 0, 1], [0, 0, 0]]
 
 
-def make(device, dtype, n, k, tiling):
+def make(device, dtype, n, k, tiling, gate=Gate.NONE):
     """Slot 1 has several tiles. What a slot does not use holds NaN."""
     slots = np.random.default_rng(0).permutation([0, 0, 2, 2, 2, 3] + [1] * (tiling.height + 1))
     memory = torch.randn(3, 2, 16 * (3 * k + n), device=device).to(dtype) / 8
@@ -23,7 +23,8 @@ def make(device, dtype, n, k, tiling):
     )
     memory[0, 1] = memory[2] = a[1, :, 1] = a[1, 1, 2] = torch.nan
     owners, used = torch.randint(3, (n,), device=device), torch.tensor(USED, device=device)
-    factors = Factors(a, b, owners.to(torch.int8), used.int())
+    owners = torch.arange(n, device=device) % 2 * 2 if gate else owners
+    factors = Factors(a, b, owners.to(torch.int16), used.int())
     x, y = (torch.randn(len(slots), width, device=device).to(dtype) for width in (k, n))
     expected = y.to(torch.float32, copy=True)
     for row, slot in enumerate(slots):
@@ -38,7 +39,7 @@ def make(device, dtype, n, k, tiling):
 @pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU])
 @pytest.mark.parametrize("tiling", [LOW, HIGH])
 def test_each_row_gets_its_own_adapter(device, half, close, tiling, gate):
-    x, y, how, expected, _ = make(device, half, tiling.n + 10, tiling.chunk + 24, tiling)
+    x, y, how, expected, _ = make(device, half, tiling.n + 10, tiling.chunk + 24, tiling, gate)
     got = expand(y, shrink(x, *how), *how, gate)
     close(got, reference.gate(expected, gate) if gate else expected)
 

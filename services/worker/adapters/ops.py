@@ -18,11 +18,11 @@ class Products(Protocol):
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         """The layer and the adapters, gated if it has a gate, but not summed over ranks."""
 
-    def add(self, y: Tensor, x: Tensor, origin: Origin | None) -> None:
-        """y += B A x"""
+    def accumulate(self, ops: Ops, stream: Residual, x: Tensor, linear: Linear) -> None:
+        """`ops` adds the layer's own product, which is not summed over ranks."""
 
     def embed(self, y: Tensor, tokens: Tensor, origin: Origin | None) -> None:
-        """The same, where each row of x has a single 1."""
+        """y += B A x, where each row of x has a single 1."""
 
     def route(self, x: Tensor, router: Router) -> Routes: ...
 
@@ -54,8 +54,7 @@ class AdaptedOps:
         if linear.summed:
             self._ops.add(stream, self.linear(x, linear))
         else:
-            self._products.add(stream.value, x, linear.origin)
-            self._ops.accumulate(stream, x, linear)
+            self._products.accumulate(self._ops, stream, x, linear)
 
     def route(self, stream: Residual, norm: Norm, router: Router) -> Routes:
         if not self._products.knows(router.linear.origin):

@@ -103,7 +103,7 @@ class Sites:
         self._used[slot].copy_(stage(image.used, self._used.device, torch.int32), non_blocking=True)
 
     def _factors(self, site: Site, is_expert: bool) -> Factors:
-        owners, used = np.empty(site.outputs, np.int8), self._used[:, site.columns]
+        owners, used = np.empty(site.outputs, np.int16), self._used[:, site.columns]
         for source in site.sources:
             owners[source.outputs] = site.modules.index(bare(source.module))
         if (key := owners.tobytes()) not in self._owners:

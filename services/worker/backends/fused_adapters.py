@@ -1,5 +1,6 @@
 """The adapters' products as kernels, which learn each row's adapter from device memory."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels import routing
-from radixmesh.kernels.adapters import EXPERT, LOW, SINGLE, Tiling, choose_tiling, expand, shrink
+from radixmesh.kernels.adapters import EXPERT, LOW, PAIRS, Tiling, choose_tiling, expand, shrink
 from radixmesh.kernels.experts import combine
 from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.mixtures import Routes
@@ -22,7 +24,7 @@ from radixmesh.services.worker.backends.description import Size
 from radixmesh.services.worker.backends.fused_experts import UNSORTED_SHARE
 from radixmesh.services.worker.backends.fused_ops import FusedOps, apply
 from radixmesh.services.worker.backends.plain_experts import activate
-from radixmesh.services.worker.layers import Linear, Ops, Stack
+from radixmesh.services.worker.layers import Linear, Ops, Residual, Stack
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.slots import Step, ragged_range
@@ -31,9 +33,32 @@ from radixmesh.services.worker.transfers import copy_into
 UNSORTED_PAIRS = 4096
 
 
+class SideStream:
+    """The adapters' small kernels mostly wait for memory, so they run beside a layer's product.
+
+    Tensors may cross in both directions, if they live until the next `join` has been launched.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream() if device.type == "cuda" else None
+
+    def fork(self) -> AbstractContextManager[object]:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        return self.resume()
+
+    def resume(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def join(self) -> None:
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+
 @dataclass
 class FusedProducts:
     sites: Sites
+    side: SideStream
     tiles: Tensor
     tiling: Tiling
     cells: Tensor
@@ -43,26 +68,39 @@ class FusedProducts:
         return origin in self.sites.factors
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        """A's weights arrive during the small kernel before, while the memory would be idle."""
         how = self.sites.factors[linear.origin], self.tiles, self.tiling
-        shrunk, plain = shrink(x, *how), replace(linear, gate=Gate.NONE)
+        with self.side.fork():
+            shrunk = shrink(x, *how)
+        plain = replace(linear, gate=Gate.NONE)
         y = apply(x.new_empty(len(x), plain.outputs), x, plain)
+        self.side.join()
         return expand(y, shrunk, *how, linear.gate, finite=not linear.summed)
 
-    def add(self, y: Tensor, x: Tensor, origin: Origin | None) -> None:
-        how = self.sites.factors[origin], self.tiles, self.tiling
-        expand(y, shrink(x, *how), *how)
+    def accumulate(self, ops: Ops, stream: Residual, x: Tensor, linear: Linear) -> None:
+        how = self.sites.factors[linear.origin], self.tiles, self.tiling
+        with self.side.fork():
+            shrunk = shrink(x, *how)
+        settled = stream.pending is None
+        ops.accumulate(stream, x, linear)
+        if settled and stream.pending is not None:  # The product leaves `value` alone.
+            with self.side.resume():
+                expand(stream.value, shrunk, *how)
+            self.side.join()
+        else:
+            self.side.join()
+            expand(stream.value, shrunk, *how)
 
     def embed(self, y: Tensor, tokens: Tensor, origin: Origin | None) -> None:
         factors, slots, rows = self.sites.factors[origin], self.tiles[:, :1], self.tiles[:, 1:]
-        shrunk = factors.a[slots - 1, :, None, :, :, tokens[rows]]
+        shrunk = factors.a[slots - 1, :, None, :, :, tokens[rows]].movedim(1, 4)
         expand(y, shrunk.float().contiguous(), factors, self.tiles, self.tiling)
 
     def route(self, x: Tensor, router: Router) -> Routes:
         linear = router.linear
         assert isinstance(linear.weight, Tensor)
         logits = routing.router_logits(x, linear.weight, linear.bias)
-        self.add(logits[0], x, linear.origin)
+        how = self.sites.factors[linear.origin], self.tiles, self.tiling
+        expand(logits[0], shrink(x, *how), *how)
         return Routes(x, *routing.choose(logits, router.choice, router.preferences, self.cells))
 
     def mix(self, onto: Tensor | None, routes: Routes, experts: Experts) -> Tensor:
@@ -98,7 +136,8 @@ class FusedProducts:
         keys = ((slots + chosen * EXPERT) * changed).flatten()
         index = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
         if len(keys) <= UNSORTED_PAIRS:
-            return torch.stack([keys, index], 1), SINGLE
+            tiles = torch.stack([keys, index], 1)
+            return functional.pad(tiles, (0, PAIRS.height - 1), value=-1), PAIRS
         (keys, pairs), height = keys.sort(), LOW.height
         places = (index - torch.searchsorted(keys, keys)) % height
         numbers = (places == 0).cumsum(0) - 1
@@ -118,6 +157,7 @@ class AdapterLane:
         """The adapter of each of the head's rows, if any changes the head."""
         words = max(count * width for count, width in map(self._shape, sizes))
         device = sites.memory.device
+        self._side = SideStream(device)
         self._words = [torch.zeros(words, dtype=torch.int32, device=device) for _ in range(2)]
 
     def describe(self, step: Step, order: NDArray[np.intp], size: Size) -> None:
@@ -139,7 +179,7 @@ class AdapterLane:
         def products(words: Tensor, rows: int) -> FusedProducts:
             (count, width), cells = self._shape(rows), next(iter(ops.work.values())).cells
             tiles = words[: count * width].view(-1, width)
-            return FusedProducts(self.sites, tiles, choose_tiling(rows), cells)
+            return FusedProducts(self.sites, self._side, tiles, choose_tiling(rows), cells)
 
         rows = products(self._words[0], size.rows)
         last = products(self._words[1], size.spans) if size.wide or size.short else rows

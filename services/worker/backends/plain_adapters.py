@@ -17,7 +17,7 @@ from radixmesh.services.worker.adapters.ops import AdaptedOps
 from radixmesh.services.worker.adapters.sites import Sites
 from radixmesh.services.worker.backends import plain_experts
 from radixmesh.services.worker.backends.plain_layers import apply
-from radixmesh.services.worker.layers import Linear, Ops
+from radixmesh.services.worker.layers import Linear, Ops, Residual
 from radixmesh.services.worker.parts.experts import Experts, Router
 from radixmesh.services.worker.parts.origins import Origin
 from radixmesh.services.worker.transfers import upload
@@ -66,6 +66,10 @@ class PlainProducts:
             y = torch.stack(y.chunk(2, 1), 2).flatten(1)
         self.add(y, x, linear.origin)
         return reference.gate(y, linear.gate)
+
+    def accumulate(self, ops: Ops, stream: Residual, x: Tensor, linear: Linear) -> None:
+        ops.accumulate(stream, x, linear)
+        self.add(stream.value, x, linear.origin)
 
     def add(self, y: Tensor, x: Tensor, origin: Origin | None) -> None:
         a, _, owners, *_ = self._sites.factors[origin]
