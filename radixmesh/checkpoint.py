@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
+from radixmesh import remote
 from radixmesh.errors import StartupError
+from radixmesh.files import layout, open_folder
 
 LOCATED = "RADIXMESH_LOCATED"
 """An environment variable: a JSON object of the folders that `radixmesh serve` found for names.
@@ -18,14 +20,22 @@ A hub model's folder is named for its commit, so all services, restarted ones to
 
 
 def locate(name: str, revision: str | None, *, weights: bool) -> Path:
-    """The folder of a checkpoint, downloaded first if `name` is a hub name."""
+    """The folder of a checkpoint, downloaded first if `name` is a hub name.
+
+    Of one at a URL, all but the weights are: those are read from there, and never kept.
+    """
+    snapshot = json.loads(os.environ.get(LOCATED, "{}")).get(name)
+    if remote.is_url(name):
+        if weights:
+            raise StartupError(f"{remote.shown(name)}: name a folder or a hub name, not a URL")
+        return Path(snapshot) if snapshot else layout.mirror(open_folder(name))
     if os.path.isdir(folder := os.path.expanduser(name)):
         return Path(folder)
     if os.path.isfile(folder):
         raise StartupError(f"{name} is a file: name the folder that holds config.json")
     if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
         raise StartupError(f"there is no folder {name}")
-    if snapshot := json.loads(os.environ.get(LOCATED, "{}")).get(name):
+    if snapshot:
         if not weights:
             return Path(snapshot)
         revision = Path(snapshot).name
@@ -39,10 +49,11 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     # Numbered folders are the modules of sentence-transformers.
     unused = ["[!0-9]*/*", "consolidated*"]
     fetch = partial(snapshot_download, name, revision=revision, ignore_patterns=unused)
-    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["*.safetensors"] if weights else [])]
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja"]
+    patterns += ["*.safetensors", "*.safetensors.enc", "*.bin.enc"] if weights else []
     try:
         folder = Path(fetch(allow_patterns=patterns))
-        if weights and not any(folder.glob("*.safetensors")):
+        if weights and not any([*folder.glob("*.safetensors"), *folder.glob("*.enc")]):
             fetch(allow_patterns=["pytorch_model*.bin", "*-[0-9][0-9][0-9].bin"])
         return folder
     except errors.GatedRepoError as error:

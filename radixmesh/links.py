@@ -129,6 +129,22 @@ async def dial(address: str, settings: Settings = _UNGUARDED) -> AsyncIterator[g
             explaining.cancel()
 
 
+def dial_blocking(address: str, settings: Settings) -> grpc.Channel:
+    """As `dial`, for a thread with no loop."""
+    # No call waits for a second attempt, so the first must not be cut short.
+    options = [one for one in _CHANNEL_OPTIONS if "backoff" not in one[0]]
+    options += [("grpc.use_local_subchannel_pool", 1)]
+    if (secret := settings.link_secret) and _uses_tls(address, settings):
+        naming = "grpc.ssl_target_name_override", link_secret.TLS_NAME
+        credentials = link_secret.channel_credentials(secret)
+        channel = grpc.secure_channel(address, credentials, [*options, naming])
+    else:
+        channel = grpc.insecure_channel(address, options)
+    if secret:
+        link_secret.prove_on(channel, secret)  # type: ignore[arg-type]
+    return channel
+
+
 def listen(
     address: str, register: Callable[[grpc.aio.Server], None], settings: Settings = _UNGUARDED
 ) -> AbstractAsyncContextManager[grpc.aio.Server]:

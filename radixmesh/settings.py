@@ -137,13 +137,22 @@ def _secret(variable: str, rule: Rule, help: str, *services: Service) -> Any:
 class Settings:
     """A field `some_name` is the flag `--some-name`. None leaves the choice to the service."""
 
-    model_path: str = _flag("", "hub name or folder", *_MODEL_READERS, aliases=("--model",))
+    model_path: str = _flag("", "hub name, folder or URL", *_MODEL_READERS, aliases=("--model",))
     revision: str | None = _flag(None, "branch, tag or commit on the hub", *_MODEL_READERS)
     tokenizer_path: str | None = _flag(
-        None, "hub name or folder of the tokenizer, if not the model's", *_MODEL_READERS
+        None, "hub name, folder or URL of the tokenizer, if not the model's", *_MODEL_READERS
     )
-    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
-        "auto", "safetensors refuses .bin files; dummy makes random weights", *_MODEL_READERS
+    load_format: Literal[
+        "auto", "safetensors", "dummy", "layered", "sharded_state", "remote", "remote_instance"
+    ] = _flag("auto", "how to read the weights; dummy makes random ones", *_MODEL_READERS)
+    decryption_key_file: str | None = _flag(
+        None, "the key of weights that `radixmesh encrypt` wrote", "worker"
+    )
+    weights_address: str | None = _flag(
+        None, "HOST:PORT where other replicas may copy this one's weights", "worker", rule=_TCP
+    )
+    seed_instance_address: str | None = _flag(
+        None, "the --weights-address that remote_instance copies from", "worker", rule=_TCP
     )
     model_impl: Literal["auto", "native", "transformers"] = _flag(
         "auto", "a family of ours, transformers' modules, or the first that has the model", "worker"

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
 from radixmesh import lora_paths
-from radixmesh.cli import parallel, security, sglang
+from radixmesh.cli import parallel, security, sglang, sources
 from radixmesh.errors import CommandError
 from radixmesh.settings import (
     ADDRESS,
@@ -119,12 +119,16 @@ def spell(name: str) -> str:
 def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> None:
     own = list(flags_of(service))
     if any(field.name == "model_path" for field, _ in own):
-        help = "hub name or folder"
+        help = "hub name, folder or URL"
         parser.add_argument("model", nargs="?", type=checked(str), metavar="MODEL", help=help)
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML with flags, which those here override"
     )
     _add_flags(parser, own)
+
+
+def add_some(parser: argparse.ArgumentParser, *names: str) -> None:
+    _add_flags(parser, (each for each in flags_of(None) if each[0].name in names))
 
 
 def _add_flags(parser: argparse.ArgumentParser, flags: Iterable[tuple[Field[Any], Flag]]) -> None:
@@ -205,7 +209,7 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         values[name] = values[name] or security.from_environment(SECRETS[name], os.environ)
     if values.get("lora_paths"):
         values["enable_lora"] = True
-    settings = parallel.read(Settings(**values))
+    settings = sources.read(parallel.read(Settings(**values)), service)
     if settings.port == settings.grpc_port:
         raise CommandError(f"--port and --grpc-port are both {settings.port}: they must differ")
     if settings.redis_url and settings.store_path:

@@ -55,6 +55,8 @@ def places(settings: Settings, folder: str, environment: Mapping[str, str]) -> I
         if not number % each:  # One worker's ranks can form several replicas.
             addresses = ",".join(socket("worker", at) for at in range(number, number + each))
             worker = dataclasses.replace(own, worker_address=addresses)
+            if number:  # One is enough to copy from, and they would want the same port.
+                worker = dataclasses.replace(worker, weights_address=None)
             its = {**environment, **shares[number // each]}
             first, *others = (f"{owner}{at}" for at in range(number, number + each))
             yield Place("worker", first, socket("worker", number), worker, its, tuple(others))

@@ -9,7 +9,7 @@ import sys
 from typing import NoReturn
 
 from radixmesh import __version__
-from radixmesh.cli import bench, flags, security, weights
+from radixmesh.cli import bench, flags, saving, security, weights
 from radixmesh.errors import CommandError
 from radixmesh.settings import SERVICES, Rule, Service, Settings
 
@@ -89,6 +89,8 @@ def build_parser() -> Parser:
     )
     bench.add_arguments(measure)
     measure.set_defaults(handler=bench.run, parser=measure)
+
+    saving.add_commands(commands)
     return parser
 
 

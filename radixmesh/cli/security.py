@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+from radixmesh import remote
 from radixmesh.errors import CommandError
 from radixmesh.settings import SECRETS, SERVICES, Flag, Service, Settings, is_local
 
@@ -45,6 +46,7 @@ def for_child(
 ) -> dict[str, str]:
     """With that service's secrets and no others. Any user could read its command line."""
     variables = {flag.variable for flag in SECRETS.values()} | {"RADIXMESH_API_KEY"}
+    variables |= {remote.URLS} if service in ("gateway", "scheduler") else set()
     kept = {k: v for k, v in environment.items() if k.removesuffix("_FILE") not in variables}
     return kept | {
         flag.variable: value

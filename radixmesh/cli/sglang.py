@@ -17,6 +17,15 @@ FOREIGN = [
     Foreign("--moe-a2a-backend", "ranks gather rows and sum their experts' outputs", "none"),
     Foreign("--disable-custom-all-reduce", "NCCL does every exchange", ""),
     Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
+    Foreign(
+        "--remote-instance-weight-loader-seed-instance-ip "
+        "--remote-instance-weight-loader-seed-instance-service-port "
+        "--remote-instance-weight-loader-send-weights-group-ports",
+        "give the live replica --weights-address HOST:PORT, and this one --seed-instance-address",
+    ),
+    Foreign("--model-loader-extra-config", "no loader has options", "{}"),
+    Foreign("--decrypted-config-file", "config.json is never encrypted"),
+    Foreign("--decrypt-max-concurrency", "each rank decrypts what it reads", "-1"),
     Foreign("--max-prefill-tokens", "use --chunked-prefill-size"),
     Foreign("--enable-hierarchical-cache", "size the device's cache with --max-total-tokens"),
     Foreign("--disable-hybrid-swa-memory", "use --swa-full-tokens-ratio 1"),

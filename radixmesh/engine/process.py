@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
+from radixmesh import remote
 from radixmesh.cli.security import from_environment
 from radixmesh.errors import CommandError, StartupError
 from radixmesh.settings import SECRETS
@@ -39,6 +40,9 @@ class ServerProcess:
         for name in flags.keys() & SECRETS.keys():
             environment[SECRETS[name].variable] = str(flags.pop(name))
             environment.pop(f"{SECRETS[name].variable}_FILE", None)
+        for name in flags.keys() & {"model_path", "tokenizer_path"}:
+            if remote.is_sound(place := str(flags[name])):
+                flags[name] = remote.hide(place, environment)
         key = _secret("admin_api_key", environment) or _secret("api_key", environment)
         if key is None and "tenants_file" in flags:
             key = environment[SECRETS["api_key"].variable] = secrets.token_urlsafe()

@@ -73,6 +73,12 @@ def read_design(settings: Settings) -> Design:
 
 def build(design: Design, weights: Weights, team: Team) -> Built:
     """No rank waits for another in this."""
+    built = _build(design, weights, team)
+    weights.complete(built.model, built.head)
+    return built
+
+
+def _build(design: Design, weights: Weights, team: Team) -> Built:
     config, pooling = design.config, design.pooling
     if pooling and not design.causal:
         encoder = ENCODERS[design.family](config, weights, len(pooling.labels))

@@ -7,7 +7,6 @@ from typing import cast
 
 import torch
 
-from radixmesh.checkpoint import locate
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import TASK_GENERATE, ModelInfo
 from radixmesh.services.worker.adapters.library import make_room
@@ -33,7 +32,9 @@ from radixmesh.services.worker.pools import summarize
 from radixmesh.services.worker.quantization.sizes import matrix_bytes
 from radixmesh.services.worker.ranks import checks
 from radixmesh.services.worker.updates.keeper import Keeper
-from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
+from radixmesh.services.worker.weights import Weights
+from radixmesh.services.worker.weights.replicas.seed import Offer
+from radixmesh.services.worker.weights.sources import open_weights
 from radixmesh.settings import Settings
 from radixmesh.startup import phase
 
@@ -43,9 +44,13 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     built = read_model(settings, team or Team())
+    offer = (
+        Offer(built.scope.weights, built.model, built.head) if settings.weights_address else None
+    )
     engine = (_load_decoder if built.design.causal else _load_encoder)(settings, built)
     adapters = engine.adapters and engine.adapters.sites.memory
     engine.keeper = Keeper(settings, built, engine.backend, engine.info, adapters)
+    engine.keeper.offer = offer
     return engine
 
 
@@ -59,8 +64,11 @@ def read_model(settings: Settings, team: Team) -> Built:
     _uses_kernels(settings, device)
     if design.family == FALLBACK and settings.debug_tensor_dump_output_folder:
         raise StartupError("--debug-tensor-dump-output-folder: only our families can be dumped")
+    if design.family == FALLBACK and (settings.weights_address or settings.seed_instance_address):
+        flag = "--weights-address" if settings.weights_address else "--load-format remote_instance"
+        raise StartupError(f"{flag}: only our families can be copied, not transformers' modules")
     with phase("load weights"):
-        weights = _weights(settings, device, _dtype(settings, design, device))
+        weights = open_weights(settings, device, _dtype(settings, design, device), team)
         checks.same_weights(team, weights)
         return build(design, weights, team)
 
@@ -151,13 +159,6 @@ def _load_encoder(settings: Settings, built: Built) -> Engine:
     log.info("%s in %s on %s", info.architecture, info.dtype, info.device)
     backend = EncoderBackend(model.forward, pooling.mode, device)
     return Engine(Pooler(backend, built.head, capacity.num_slots), info, capacity)
-
-
-def _weights(settings: Settings, device: torch.device, dtype: torch.dtype) -> Weights:
-    if settings.load_format == "dummy":
-        return RandomWeights(settings.random_seed, device, dtype)
-    folder = locate(settings.model_path, settings.revision, weights=True)
-    return StoredWeights(folder, device, dtype, pickles=settings.load_format == "auto")
 
 
 def _describe(

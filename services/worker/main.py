@@ -7,6 +7,7 @@ from radixmesh.services.worker.dump import feed_file
 from radixmesh.services.worker.link import Worker
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.ranks import main as ranks
+from radixmesh.services.worker.weights.replicas.seed import offering
 from radixmesh.settings import Settings
 
 
@@ -18,4 +19,5 @@ async def serve(settings: Settings) -> None:
     engine = await asyncio.wrap_future(thread.submit(load_engine, settings))
     if path := settings.debug_tensor_dump_input_file:
         return await asyncio.wrap_future(thread.submit(feed_file, engine, path))
-    await Worker(engine, thread, settings.profile_dir).serve(settings)
+    async with offering(settings, 0, lambda: engine.keeper.offer):
+        await Worker(engine, thread, settings.profile_dir).serve(settings)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from radixmesh.errors import StartupError
+from radixmesh.files import FileError
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.parts.scope import Scope
@@ -35,6 +36,8 @@ def _refusal(config: ModelConfig) -> Iterator[None]:
     """A model's code may raise anything at a config, or at a use that it was not written for."""
     try:
         yield
+    except FileError:
+        raise
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the GPU has no memory left for {config.architecture}") from error
     except Exception as error:

@@ -28,7 +28,9 @@ def _norm(weights: Weights, config: ModelConfig, name: str) -> Layer:
     size = config.hidden_size
     weight, bias = (weights.take(f"{name}.LayerNorm.{part}", size) for part in ("weight", "bias"))
     eps = config.raw.get("layer_norm_eps", 1e-12)
-    return lambda x: functional.layer_norm(x, (size,), weight, bias, eps)
+    return partial(
+        functional.layer_norm, normalized_shape=(size,), weight=weight, bias=bias, eps=eps
+    )
 
 
 class Block:
@@ -67,7 +69,7 @@ class Encoder:
             out = "classifier.out_proj" if roberta else "classifier"
             self.dense = _linear(weights, hidden, hidden, dense, dtype=torch.float32)
             self.classifier = _linear(weights, labels, hidden, out, dtype=torch.float32)
-        weights.finish("*pooler.dense.*", "*position_ids")
+        weights.finish("*pooler.dense.*", "*position_ids", "cls.*", "lm_head.*")
 
     def forward(self, prompts: Prompts) -> Tensor:
         one_type = self.roberta or len(self.segments) == 1

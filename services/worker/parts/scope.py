@@ -88,7 +88,8 @@ class Scope:
         """A product for each expert, of its parts. Every matrix that runs is read here."""
         device, dtype, packed = self.weights.device, self.weights.dtype, None
         if packs:
-            packed = pack([self.quantization.apply(parts) for parts in experts], paired, device)
+            coded = [[*map(self.weights.coded, self.quantization.apply(one))] for one in experts]
+            packed = pack(coded, paired, device)
         shape = len(experts), sum(map(len, experts[0])), len(experts[0][0].columns)
         weight = packed or torch.empty(shape, device=device, dtype=dtype)
         biased = any(part.bias is not None for part in experts[0])

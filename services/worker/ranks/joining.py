@@ -37,6 +37,7 @@ _OWN_FLAGS = {
     *("model_path", "revision", "tokenizer_path", "node_rank", "dist_init_addr", "replica"),
     *("worker_address", "metrics_address", "freeze_timeout", "mem_fraction_static"),
     *("log_level", "log_format", "enable_trace", "otlp_traces_endpoint", "profile_dir"),
+    *("decryption_key_file", "weights_address", "seed_instance_address"),
     *SECRETS,
 }
 """Those of a worker in which nodes may differ. Any other must be the same."""

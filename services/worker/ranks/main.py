@@ -22,6 +22,7 @@ from radixmesh.services.worker.ranks import joining, relay
 from radixmesh.services.worker.ranks.leader import LOSS_SECONDS, Leader
 from radixmesh.services.worker.ranks.lockstep import Lockstep, forward
 from radixmesh.services.worker.ranks.meeting import Meeting
+from radixmesh.services.worker.weights.replicas.seed import offering
 from radixmesh.settings import Settings, host_and_port
 from radixmesh.startup import freeze_heap, phase
 
@@ -64,6 +65,7 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
         engine = await do(partial(load, settings, team))
         if path := settings.debug_tensor_dump_input_file:
             return await do(partial(_dump, engine, team.world, path))
+        await stack.enter_async_context(offering(settings, seat.rank, lambda: engine.keeper.offer))
         if not seat.leads:
             freeze_heap()
             return await do(partial(relay.follow, team.replica, engine))

@@ -19,6 +19,7 @@ from radixmesh.services.worker.tensors import find, tensors_of
 from radixmesh.services.worker.updates.memory import Memory
 from radixmesh.services.worker.updates.sources import design_of, open_version
 from radixmesh.services.worker.updates.transplant import Transplant
+from radixmesh.services.worker.weights.replicas.seed import Offer
 from radixmesh.settings import Settings
 from radixmesh.startup import phase
 
@@ -43,6 +44,8 @@ class Keeper:
         scope = built.scope
         self.relay: Callable[[Holding], None] | None = None
         """Has other ranks do the same."""
+        self.offer: Offer | None = None
+        """What other replicas may copy."""
         self._settings, self._info, self._design = settings, info, built.design
         self._team, self._parts = scope.team, (built.model, built.head)
         self._device, self._dtype = scope.weights.device, scope.weights.dtype
@@ -86,6 +89,8 @@ class Keeper:
         holding = self._info.holding
         if self.relay:
             self.relay(wanted)
+        if self.offer:
+            self.offer.withdraw()
         self._synchronize()
         error = ""
         if wanted.weights.id != holding.weights.id:
@@ -103,12 +108,14 @@ class Keeper:
         self._synchronize()
         self._info.weights_id = holding.weights.id
         holding.serial, holding.error, holding.released[:] = wanted.serial, error, released
+        if self.offer and "weights" not in released:
+            self.offer = self.offer.renewed(holding.weights.id)
         if error:
             log.error("still at version %s: %s", holding.weights.name, error)
 
     def _update(self, version: Version) -> str:
         """The whole new model is built beside the old one, which changes only if that succeeds."""
-        device, staged = self._device, list[Transplant]()
+        device, staged, offers = self._device, list[Transplant](), list[Offer]()
         if self._on_gpu:
             needed = self._memories["weights"].nbytes + max(_SCRATCH_BYTES, 3 * self._largest)
             pool = self._memories["kv_cache"]
@@ -124,12 +131,16 @@ class Keeper:
             weights = open_version(version, self._settings, device, self._dtype, self._team)
             built = build(design, weights, self._team)
             if find(self._parts, Prepacked):
+                if self.offer:  # It has the matrices as they were before.
+                    offers.append(Offer(weights, built.model, built.head))
+                    offers[0].withdraw()
                 prepare(cast(Model, built.model))
             staged.append(Transplant(self._parts, (built.model, built.head)))
 
         with phase(f"read version {version.name} onto {device.type}"):
             if not (error := self._together(stage)):
                 staged.pop().apply()
+                self.offer = offers[0] if offers else self.offer
         return error
 
     def _set(self, tag: str, released: bool) -> str:

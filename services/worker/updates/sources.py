@@ -1,15 +1,21 @@
 """From a version to its design and its tensors: a checkpoint, with patches laid over it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from radixmesh.checkpoint import locate
+from radixmesh import remote
 from radixmesh.errors import StartupError
+from radixmesh.files import LocalFolder
 from radixmesh.mesh.v1.weights_pb2 import Files, Version
 from radixmesh.services.worker.building import Design, read_design
 from radixmesh.services.worker.group import Team
-from radixmesh.services.worker.weights import RandomWeights, StoredWeights, Weights
+from radixmesh.services.worker.weights import StoredWeights, Weights
+from radixmesh.services.worker.weights.containers import read_checkpoint
+from radixmesh.services.worker.weights.sources import open_weights
+from radixmesh.services.worker.weights.stored import Tensors
 from radixmesh.settings import Settings
 
 
@@ -29,14 +35,25 @@ def open_version(
     version: Version, settings: Settings, device: torch.device, dtype: torch.dtype, team: Team
 ) -> Weights:
     """Fills in the version's content ids, and drops the patches that later ones wholly replace."""
-    if version.load_format == "dummy":
-        weights: Weights = RandomWeights(settings.random_seed, device, dtype)
-    else:
-        folder = locate(version.checkpoint.path, None, weights=True)
-        weights = StoredWeights(folder, device, dtype, version.load_format == "auto")
+    weights = open_weights(_settings_of(version, settings), device, dtype, team)
     _identify(version.checkpoint, weights.identity)
-    if version.patches:
-        raise StartupError("files of tensors cannot be read")
+    if not version.patches:
+        return weights
+    if settings.decryption_key_file:
+        raise StartupError("files of tensors are not encrypted: update from an encrypted folder")
+    tensors: Tensors = {}
+    for index in reversed(range(len(version.patches))):
+        path = Path(version.patches[index].path)
+        if path.suffix == ".bin" or remote.is_url(version.patches[index].path):
+            raise StartupError("tensor_paths must name safetensors files on the workers' machines")
+        found, identity = read_checkpoint(LocalFolder(path.parent), [path.name], mapped=True)
+        _identify(version.patches[index], identity)
+        if found.keys() <= tensors.keys():
+            del version.patches[index]
+        tensors = found | tensors
+    if not isinstance(weights, StoredWeights):
+        return _Patched(StoredWeights(tensors, "", device, dtype), weights)
+    weights.replace(tensors)
     return weights
 
 
@@ -45,10 +62,27 @@ def _settings_of(version: Version, settings: Settings) -> Settings:
     if kind == "remote_instance" and settings.load_format != kind:
         raise StartupError("load_format remote_instance is only for a start")
     revision = settings.revision if path == settings.model_path else None
-    return replace(settings, model_path=path, revision=revision, load_format=kind)  # type: ignore[arg-type]
+    return replace(settings, model_path=remote.hide(path), revision=revision, load_format=kind)  # type: ignore[arg-type]
 
 
 def _identify(files: Files, content_id: str) -> None:
     if files.content_id not in ("", content_id):
-        raise StartupError(f"{files.path} has changed since it was loaded")
+        raise StartupError(f"{remote.shown(files.path)} has changed since it was loaded")
     files.content_id = content_id
+
+
+class _Patched(Weights):
+    """Over weights that have no names of their own, as random ones."""
+
+    def __init__(self, patches: Weights, base: Weights) -> None:
+        self.identity, self.device, self.dtype = base.identity, base.device, base.dtype
+        self._patches, self._base = patches, base
+
+    def has(self, name: str) -> bool:
+        return self._patches.has(name) or self._base.has(name)
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        return (self._patches if self._patches.has(name) else self._base).view(name, *shape)
+
+    def finish(self, *spare: str) -> None:
+        self._patches.finish(*spare)

@@ -1,0 +1,107 @@
+"""Named tensors, as a checkpoint has them."""
+
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from radixmesh.errors import StartupError
+from radixmesh.services.worker.weights.base import Weights
+from radixmesh.services.worker.weights.lazy import loaded
+
+Tensors = dict[str, list[Tensor]]
+"""A tensor that was saved in pieces, one for each rank of some server, has several."""
+
+
+class Outline(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: int
+
+
+class StoredWeights(Weights):
+    def __init__(
+        self,
+        tensors: Tensors,
+        identity: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        confirm: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`confirm` fails if the source has changed since it was opened."""
+        self.identity, self.device, self.dtype = identity, device, dtype
+        self.outline = {
+            name: Outline(each[0].dtype, tuple(each[0].shape), len(each))
+            for name, each in tensors.items()
+        }
+        self.unread, self.confirm = dict(tensors), confirm
+        self._progress = tqdm(
+            total=len(tensors), desc="loading", unit=" tensors", delay=1, leave=False
+        )
+
+    def stored_name(self, name: str) -> str:
+        """A model with no head has no prefix, and one beside a vision tower has a longer one."""
+        bare = re.sub(r"^(model|bert|roberta)\.", "", name)
+        nested = f"language_model.{name}", f"model.language_model.{bare}", f"language_model.{bare}"
+        old = [
+            one.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+                "LayerNorm.bias", "LayerNorm.beta"
+            )
+            for one in (name, bare)
+        ]
+        return next((one for one in (name, bare, *nested, *old) if one in self.unread), name)
+
+    def replace(self, tensors: Tensors) -> None:
+        """Before any is read. One that has no place is refused at the end, as any is."""
+        for name, (new,) in tensors.items():
+            old = self.unread.get(stored := self.stored_name(name), [new])[0].dtype
+            plain = all(one.is_floating_point and one.itemsize > 1 for one in (old, new.dtype))
+            if old != new.dtype and not plain:
+                raise StartupError(f"tensor {name} is {new.dtype}, and the checkpoint's {old}")
+            self.unread[stored] = [new]
+
+    def has(self, name: str) -> bool:
+        return self.stored_name(name) in self.unread
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        first, *others = self.pieces(name, *shape)
+        return torch.cat([first, *others], int(len(first) == shape[0])) if others else first
+
+    def pieces(self, name: str, *shape: int) -> list[Tensor]:
+        if (stored := self.stored_name(name)) not in self.unread:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        pieces = [one if one.ndim > 1 else loaded(one) for one in self.unread.pop(stored)]
+        self._progress.update()
+        if (found := tuple(pieces[0].shape)) == shape or (not shape and len(pieces) == 1):
+            return pieces[:1]
+        joined = [
+            (*found[:at], n * len(pieces), *found[at + 1 :]) for at, n in enumerate(found[:2])
+        ]
+        if shape not in joined or any(piece.shape != found for piece in pieces):
+            count = f" in {len(pieces)} files" * (len(pieces) > 1)
+            raise StartupError(
+                f"tensor {name} has shape {found}{count}, but config.json implies {shape}"
+            )
+        return pieces
+
+    def rest(self, *spare: str) -> dict[str, Tensor]:
+        """The tensors that were never asked for, and that fit no pattern in `spare`."""
+        rest = {name: loaded(self.unread[name][0]) for name in self._unused(spare)}
+        self.confirm()
+        return rest
+
+    def finish(self, *spare: str) -> None:
+        if unused := sorted(self._unused(spare)):
+            raise StartupError(
+                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
+                f"such as {unused[0]}"
+            )
+        self.confirm()
+
+    def _unused(self, spare: Sequence[str]) -> list[str]:
+        self._progress.close()
+        return [name for name in self.unread if not any(fnmatchcase(name, one) for one in spare)]

@@ -1,0 +1,116 @@
+"""Checkpoints in a folder: old pickles, and damaged files."""
+
+import os
+import pickle
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from radixmesh import checkpoint
+from radixmesh.services.worker.tensors import tensors_of
+from tests.families.tiny import case
+from tests.families.trial import load, short_trial
+from tests.support.checkpoints import tiny_encoder
+from tests.support.driving import logprob_error
+from tests.weights.helpers import read, refusal, to_pickles
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("names", [["pytorch_model.bin"], ["first.bin", "second.bin"]])
+def test_pickles_of_either_age_with_or_without_an_index(tmp_path, names, zipped):
+    reference = case("llama")(tmp_path)
+    to_pickles(tmp_path, names, _use_new_zipfile_serialization=zipped)
+    (tmp_path / "training_args.bin").write_bytes(b"not weights")
+    assert logprob_error(reference, short_trial(load(tmp_path))) < 5e-4
+
+
+def test_an_encoder_with_the_first_names_of_its_norms(tmp_path):
+    def rename(name):
+        return name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    tiny_encoder(labels=2).save_pretrained(tmp_path)
+    flags = dict.fromkeys(["page_size", "max_total_tokens", "context_length"])
+    expected = tensors_of(read(tmp_path, **flags).model)
+    to_pickles(tmp_path, ["pytorch_model.bin"], rename, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(tensors_of(read(tmp_path, **flags).model), expected, rtol=0, atol=0)
+
+
+def test_the_hub_is_asked_for_pickles_only_if_it_has_nothing_else(tmp_path, monkeypatch):
+    def download(name, allow_patterns, **_):
+        for pattern in allow_patterns:
+            for path in (tmp_path / name).glob(pattern):
+                shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for name, files in {"old": ["pytorch_model.bin"], "both": ["model.safetensors"]}.items():
+        (tmp_path / name).mkdir()
+        (cache := tmp_path / f"{name}-cache").mkdir()
+        for file in *files, "pytorch_model.bin", "training_args.bin":
+            (tmp_path / name / file).touch()
+        assert os.listdir(checkpoint.locate(name, None, weights=True)) == files
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self._path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self._path,)
+
+
+@pytest.mark.parametrize("form", ["zipped", "older", "bare"])
+def test_a_pickle_with_code_is_refused_and_not_run(plain, tmp_path, form):
+    shutil.copy(plain / "config.json", tmp_path)
+    content = {"model.norm.weight": torch.ones(72), "more": MakesAFolder(tmp_path / "ran")}
+    path = tmp_path / "pytorch_model.bin"
+    if form == "bare":
+        path.write_bytes(pickle.dumps(content["more"], 2))
+    else:
+        torch.save(content, path, _use_new_zipfile_serialization=form == "zipped")
+    assert "mkdir), and such code is never run" in refusal(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("form", ["safetensors", "zipped", "older"])
+def test_a_file_that_is_cut_anywhere(tmp_path, form):
+    case("llama")(tmp_path)
+    path = tmp_path / "model.safetensors"
+    if form != "safetensors":
+        to_pickles(tmp_path, ["pytorch_model.bin"], _use_new_zipfile_serialization=form == "zipped")
+        path = tmp_path / "pytorch_model.bin"
+    whole = path.read_bytes()
+    for size in 0, 5, 100, len(whole) // 2, len(whole) - 30:
+        path.write_bytes(whole[:size])
+        assert f"{path}: it is truncated" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("model-00002-*", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("model-00002-*", b"<!DOCTYPE html><html>", "is no safetensors file"),
+        ("model-00002-*", b"\x09\0\0\0\0\0\0\0" + b'{"a": {}}', "its header is wrong"),
+        ("model-00002-*", None, "safetensors is missing"),
+        ("*.index.json", b"[]", "must be JSON with a weight_map"),
+        ("*.index.json", b'{"weight_map": {"a": "../b"}}', "names a file outside"),
+    ],
+)
+def test_other_damage(plain, tmp_path, name, content, cause):
+    [path] = shutil.copytree(plain, tmp_path / "model").glob(name)
+    path.unlink() if content is None else path.write_bytes(content)
+    assert cause in refusal(tmp_path / "model")
+
+
+def test_the_id_follows_a_small_tensor_in_a_large_file(tmp_path):
+    case("llama", vocab_size=20_000)(tmp_path)
+    before = read(tmp_path).scope.weights.identity
+    path = tmp_path / "model.safetensors"
+    tensors = {k: v.clone() for k, v in load_file(path).items()}
+    for name in "model.norm.weight", "model.layers.0.input_layernorm.weight":
+        tensors[name] += 1
+        path.unlink()
+        save_file(tensors, path, {"format": "pt"})
+        assert before != (before := read(tmp_path).scope.weights.identity)
