@@ -36,7 +36,6 @@ _DEFAULT_RULES: dict[type, Rule] = {
     str: Rule("printable text", _is_text),
 }
 _NEEDS = {
-    "enable_lora_experts": "enable_lora",
     "max_lora_rank": "enable_lora",
     "max_device_loras": "enable_lora",
     "max_loaded_loras": "enable_lora",
@@ -207,7 +206,7 @@ def read_settings(arguments: argparse.Namespace, service: Service | None) -> Set
         values["model_path"] = names.pop()
     for name in values.keys() & SECRETS.keys():
         values[name] = values[name] or security.from_environment(SECRETS[name], os.environ)
-    if values.get("lora_paths"):
+    if values.get("lora_paths") or values.get("enable_lora_experts"):
         values["enable_lora"] = True
     settings = sources.read(parallel.read(Settings(**values)), service)
     if settings.port == settings.grpc_port:
