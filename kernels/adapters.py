@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 
 LOW = Tiling(16, 2048, 4, 64, 3, 128)
 PAIRS = LOW._replace(height=8)
-HIGH = Tiling(64, 4096, 1, 128, 4, 256)
+HIGH = Tiling(64, 4096, 1, 128, 4, 128)
 
 
 def choose_tiling(rows: int) -> Tiling:
