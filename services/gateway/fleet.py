@@ -68,10 +68,10 @@ class Fleet:
 
     def add(self, generation: Generation) -> None:
         serving, model = self.serving, self.model
-        if not (serving and model) or (self.course.holds_new and self._must_wait(generation)):
-            ledger = self._parked
-        elif generation.model is not model and not generation.move_to(model):
+        if serving and model and generation.model is not model and not generation.move_to(model):
             return
+        if not serving or (self.course.holds_new and self._must_wait(generation)):
+            ledger = self._parked
         elif len(serving) > 1:
             own = {address: replica.ledger.active for address, replica in serving.items()}
             ledger = serving[self._router.choose(generation.order.sequence, own)].ledger

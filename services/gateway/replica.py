@@ -48,6 +48,8 @@ class Replica:
         self.model: ServedModel | None = None
         """Set while it is linked."""
         self.lost_at = 0.0
+        self.changing = False
+        """It has been told to change, which ends the link."""
         self.error = ""
         """Why it lacks the wanted weights, or could not release or resume its memory."""
         self._settings = settings
@@ -125,7 +127,7 @@ class Replica:
     def _disconnect(self) -> None:
         self.model = self._outbox = None
         self.lost_at = time.monotonic()
-        self._measures.losses += 1
+        self._measures.losses += not self.changing
         self.ledger.disconnect()
         while self._replies:
             self._replies.popitem()[1].set_result(None)

@@ -42,6 +42,8 @@ class Epoch:
     def __init__(self, settings: Settings, hello: Hello, lessons: Lessons) -> None:
         self.hello = hello
         self.fault: Fault | None = None
+        self.changing = False
+        """The worker has been told to change what it holds, and will end the epoch."""
         self.plans: Outbox[Plans] = Outbox()
         self._core = Scheduler(settings, hello.model, hello.capacity, lessons)
         self._reporter = Reporter(
@@ -133,6 +135,7 @@ class Epoch:
                     reply = pb.Reply(id=command.id, error="sequences run or wait")
                     self._clients[client].put(Updates(replies=[reply]))
                 elif command.kind in FOR_WORKER:
+                    self.changing |= command.kind == pb.COMMAND_KIND_HOLD
                     self._errands.send(command, self._clients[client])
                 elif command.kind in ADAPTER_COMMANDS:
                     core.adapters.execute(command, partial(_reply, self._clients[client]))

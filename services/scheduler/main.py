@@ -44,6 +44,8 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
         self._epoch: Epoch | None = None
         self._ready = asyncio.Event()
         self._lessons = Lessons()
+        self._changed = False
+        """The last epoch ended for an update."""
         self._measures = process.links["worker"]
         process.can_serve, process.describe = self._ready.is_set, self._describe
 
@@ -76,6 +78,8 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
                 # A channel of its own, so that an epoch's call cannot outlive it.
                 async with dial(self._settings.worker_address, self._settings) as channel:
                     await self._run_epoch(channel)
+                if self._changed:
+                    continue
                 log.warning("the link to the worker has ended")
             except grpc.aio.AioRpcError as error:
                 log.warning("lost the worker: %s", error.details())
@@ -90,6 +94,7 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
             await asyncio.sleep(_REDIAL_SECONDS)
 
     async def _run_epoch(self, channel: grpc.aio.Channel) -> None:
+        self._changed = False
         call = worker_pb2_grpc.WorkerStub(channel).Link(wait_for_ready=True)
         inbox = Inbox[Results]("worker", call, self._settings.freeze_timeout)
         try:
@@ -127,7 +132,8 @@ class Service(scheduler_pb2_grpc.SchedulerServicer):
                 log.error("a step failed: %s", epoch.fault.message)
             self._epoch = None
             self._ready.clear()
-            self._measures.losses += 1
+            self._changed = epoch.changing
+            self._measures.losses += not epoch.changing
             epoch.close()
 
     async def _describe(self, page: Page) -> None:

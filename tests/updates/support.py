@@ -47,7 +47,7 @@ def hold(engine, folder=None, patches=(), released=()):
 def send(url, path, body=None):
     data = None if body is None else json.dumps(body, default=str).encode()
     try:
-        return urllib.request.urlopen(url + path, data, timeout=120)
+        return urllib.request.urlopen(url + path, data, timeout=60)
     except urllib.error.HTTPError as error:
         return error
 

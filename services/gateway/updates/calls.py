@@ -10,6 +10,7 @@ from typing import get_args, get_type_hints
 from radixmesh import links
 from radixmesh.mesh.v1.scheduler_pb2 import COMMAND_KIND_CHECK_WEIGHTS, COMMAND_KIND_STATS
 from radixmesh.mesh.v1.weights_pb2 import Files, Holding, Version, WantedWeights
+from radixmesh.remote import shown
 from radixmesh.services.gateway.errors import ApiError, Reason, invalid
 from radixmesh.services.gateway.fleet import Fleet
 from radixmesh.services.gateway.replica import Replica
@@ -34,7 +35,7 @@ class Updates:
         wanted, weights = self._follower.wanted, self._current()
         return pb.Weights(
             weight_version=weights.name,
-            model_path=weights.checkpoint.path,
+            model_path=shown(weights.checkpoint.path),
             tensor_paths=[patch.path for patch in weights.patches],
             updating_to=wanted.next.name,
             paused=wanted.paused,

@@ -185,11 +185,12 @@ class Follower:
 
     async def _ask(self, replica: Replica, attempts: _Attempts) -> None:
         """A reply means that sequences still run. Otherwise the link ends."""
+        replica.changing = True
         try:
             await replica.command(COMMAND_KIND_HOLD, None, links.HOLD_SECONDS, holding=self._goal())
         except ApiError:
             attempts.losses += 1
-        attempts.task, attempts.ended_at = None, time.monotonic()
+        replica.changing, attempts.task, attempts.ended_at = False, None, time.monotonic()
 
 
 def _essence(holding: Holding) -> object:

@@ -1,0 +1,230 @@
+"""Two replicas, two gateways and Redis, while a trainer changes the weights."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import transformers
+
+from radixmesh.client import Client
+from radixmesh.v1 import inference_pb2, inference_pb2_grpc
+from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
+from tests.support.lora import write_adapter
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, wait_until
+from tests.support.redis_server import RedisServer
+from tests.updates.support import (
+    PROMPT,
+    call,
+    error_of,
+    generate,
+    last_event,
+    request,
+    retrain,
+    send,
+)
+
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def mesh(tiny, redis):
+    flags = ["--device=cpu", "--dtype=float32", "--max-total-tokens=8192", "--enable-lora"]
+    with Mesh(tiny, *flags, "--dp-size", 2, "--redis-url", redis.url) as mesh:
+        yield mesh
+        assert "Traceback" not in mesh.log(), mesh.log()
+
+
+@pytest.fixture(scope="module")
+def other(mesh, redis):
+    """The URL of a second gateway."""
+    port, grpc_port = free_ports(2)
+    flags = ["--port", port, "--grpc-port", grpc_port, "--redis-url", redis.url]
+    with subprocess.Popen([*RADIXMESH, "run", "gateway", *map(str, flags)], cwd=ROOT) as process:
+        try:
+            wait_until(lambda: code_of(f"http://127.0.0.1:{port}/ready") == 200)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def folders(tiny, tmp_path_factory):
+    return {name: retrain(tiny, tmp_path_factory.mktemp(name), ord(name)) for name in "ab"}
+
+
+@pytest.fixture(scope="module")
+def check(tiny, folders):
+    """That an answer has the logprobs of the version that it names. Returns that."""
+    read = transformers.AutoModelForCausalLM.from_pretrained
+    models = {name: read(folder) for name, folder in (folders | {"default": tiny}).items()}
+
+    def check(answer):
+        assert error_of(models[name := answer["meta_info"]["weight_version"]], answer) < TOLERANCE
+        return name
+
+    return check
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as threads:
+        yield threads
+
+
+def update(mesh, folder, name, **fields):
+    return call(
+        mesh.url, "/update_weights_from_disk", model_path=folder, weight_version=name, **fields
+    )
+
+
+def state(url):
+    with send(url, "/v1alpha/weights") as response:
+        return json.load(response)
+
+
+def begin(url, tokens=2000, **fields):
+    """A stream that has its first token."""
+    return send(
+        url, "/generate", request(tokens, stream=True, return_logprob=tokens < 2000, **fields)
+    )
+
+
+def replicas(mesh):
+    return [(each["state"], each["weight_version"]) for each in mesh.status()["replicas"]]
+
+
+def kill(mesh, service, count=1):
+    pids = [each["pid"] for each in mesh.status()["members"] if each["service"] == service]
+    for pid in pids[:count]:
+        os.kill(pid, signal.SIGKILL)
+    return set(pids[:count])
+
+
+def test_running_requests_finish_first_and_no_cache_is_reused(mesh, other, folders, check, pool):
+    assert check(generate(mesh.url)) == "default"
+    assert generate(mesh.url)["meta_info"]["cached_tokens"]
+    with Client(mesh.grpc_address) as client:
+        old = client.generate(PROMPT, max_tokens=2)
+        running = [pool.submit(last_event, begin(url, 100)) for url in (mesh.url, other)]
+        assert update(mesh, folders["a"], "a")["success"]
+        first = generate(other)
+        assert (check(first), first["meta_info"]["cached_tokens"]) == ("a", 0)
+        assert [check(each.result()) for each in running] == ["default"] * 2
+        new = client.generate(PROMPT, max_tokens=2)
+    assert (old.weight_version, new.weight_version) == ("default", "a")
+    assert replicas(mesh) == [("ready", "a")] * 2
+    with grpc.insecure_channel(mesh.grpc_address) as channel, pytest.raises(grpc.RpcError) as error:
+        again = {"tokens": {"ids": PROMPT}, "resume": {"token": old.resume_token}}
+        inference_pb2_grpc.InferenceStub(channel).Complete(inference_pb2.GenerateRequest(**again))
+    assert "other weights" in error.value.details()
+
+
+def test_a_pause_holds_requests_and_never_lets_one_mix_versions(mesh, other, folders, check, pool):
+    assert update(mesh, folders["a"], "a")["success"]
+    running = pool.submit(last_event, begin(mesh.url, 150))
+    assert call(other, "/pause_generation", mode="in_place")["paused"]
+    call(mesh.url, "/continue_generation")
+    assert check(running.result()) == "a"
+
+    running = pool.submit(last_event, begin(mesh.url))
+    call(mesh.url, "/pause_generation", mode="retract")
+    waiting = pool.submit(generate, other)
+    completion = pool.submit(call, other, "/v1/completions", prompt="Hello", max_tokens=2)
+    wait_until(lambda: state(other)["held_sequences"] == 2)
+    assert [code_of(mesh.url + path) for path in ("/ready", "/health_generate")] == [200, 200]
+    assert update(mesh, folders["b"], "b")["num_paused_requests"] == 0
+    assert running.result()["error"]["code"] == "weights_changed"
+    assert not waiting.done()
+    call(mesh.url, "/continue_generation")
+    assert check(waiting.result()) == "b"
+    assert completion.result()["metadata"] == {"weight_version": "b"}
+
+
+def test_aborts_reach_every_gateway(mesh, other, folders, pool):
+    running = pool.submit(last_event, begin(other))
+    with grpc.insecure_channel(mesh.grpc_address) as channel:
+        admin = admin_pb2_grpc.AdminStub(channel)
+        fields = {"weight_version": "a", "abort_all_requests": True, "keep_pause": True}
+        asked = admin_pb2.UpdateWeightsRequest(model_path=str(folders["a"]), **fields)
+        assert admin.UpdateWeights(asked).paused
+        assert not admin.ContinueGeneration(admin_pb2.ContinueGenerationRequest()).paused
+    assert running.result()["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_a_failed_update_leaves_the_old_weights_serving(mesh, folders, check, tmp_path):
+    assert update(mesh, folders["a"], "a")["success"]
+    broken = shutil.copytree(folders["b"], tmp_path / "broken")
+    config = json.loads((broken / "config.json").read_text())
+    (broken / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    for folder, complaint in (tmp_path / "none", "no folder"), (broken, "no tensor model.layers.2"):
+        answer = update(mesh, folder, "b")
+        assert (answer["success"], complaint in answer["message"]) == (False, True), answer
+        assert check(generate(mesh.url)) == "a"
+    for path, body in {
+        "/update_weights_from_disk": {"model_path": ""},
+        "/update_weights_from_tensor": {"serialized_named_tensors": ["gASV"]},
+        "/update_weight_version": {"new_version": "a\n"},
+        "/pause_generation": {"mode": "later"},
+        "/release_memory_occupation": {"tags": ["all"]},
+    }.items():
+        assert call(mesh.url, path, **body)["error"]["code"] in (
+            "invalid_value",
+            "unsupported_parameter",
+        )
+
+
+def test_adapters_outlast_an_update_and_a_release(mesh, other, folders, check, tmp_path):
+    adapted = write_adapter(folders["b"], tmp_path).base_model.model
+    assert call(mesh.url, "/load_lora_adapter", lora_name="x", lora_path=tmp_path)["success"]
+    assert error_of(adapted, generate(mesh.url, lora_path="x")) > TOLERANCE
+    assert call(mesh.url, "/release_memory_occupation")["released"] == ["kv_cache", "weights"]
+    assert generate(other)["error"]["code"] == "memory_released"
+    assert call(other, "/resume_memory_occupation", tags=["weights"])["released"] == ["kv_cache"]
+    assert update(mesh, folders["b"], "b")["success"]
+    assert replicas(mesh) == [("released", "b")] * 2
+    command = [*RADIXMESH, "weights", "resume", "--url", mesh.url]
+    assert "weight_version: b" in subprocess.check_output(command, cwd=ROOT, text=True)
+    assert error_of(adapted, generate(mesh.url, lora_path="x")) < TOLERANCE
+    assert check(generate(other)) == "b"
+
+
+def test_an_update_outlives_its_gateway_a_worker_and_the_store(
+    mesh, other, redis, folders, check, pool
+):
+    assert update(mesh, folders["b"], "b")["success"]
+    running = pool.submit(last_event, begin(other, rid="long"))
+    pool.submit(update, mesh, folders["a"], "a")
+    wait_until(lambda: state(other)["updating_to"] == "a")
+    waiting = pool.submit(generate, other)
+    kill(mesh, "scheduler")
+    os.kill(mesh.pids()["gateway"], signal.SIGKILL)
+    assert (state(other)["updating_to"], waiting.done()) == ("a", False)
+    send(other, "/abort_request", {"rid": "long"}).close()
+    assert running.result()["meta_info"]["weight_version"] == "b"
+    assert check(waiting.result()) == "a"
+    redis.stop()
+    redis.start()
+    wait_until(lambda: replicas(mesh) == [("ready", "a")] * 2)
+
+
+def test_a_restarted_worker_has_the_current_weights_or_says_why_not(mesh, folders, check, tmp_path):
+    folder = shutil.copytree(folders["b"], tmp_path / "latest")
+    assert update(mesh, folder, "b")["success"]
+    retrain(folders["a"], folder)
+    kill(mesh, "worker", 2)
+    assert "has changed since it was loaded" in generate(mesh.url)["error"]["message"]
+    assert (replicas(mesh), code_of(mesh.url + "/ready")) == ([("stale", "default")] * 2, 503)
+    shutil.copytree(folders["b"], folder, dirs_exist_ok=True)
+    wait_until(lambda: replicas(mesh) == [("ready", "b")] * 2)
+    assert check(generate(mesh.url)) == "b"
