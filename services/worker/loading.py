@@ -51,6 +51,8 @@ def load_engine(settings: Settings, team: Team | None = None) -> Engine:
     adapters = engine.adapters and engine.adapters.sites.memory
     engine.keeper = Keeper(settings, built, engine.backend, engine.info, adapters)
     engine.keeper.offer = offer
+    if engine.adapters:
+        engine.keeper.after_update = engine.adapters.sites.targets.sketch_tables
     return engine
 
 

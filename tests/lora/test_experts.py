@@ -14,8 +14,9 @@ from tests.families.trial import load
 from tests.lora.mixing import EXPERTS, LORA, check, mixed_trial, write_for_experts
 from tests.support.lora import prepare, write_adapter
 
+THOROUGH = "THOROUGH" in os.environ
 NAMES = ["gpt_oss", "llama4", "nemotron_h_latent"]
-if "THOROUGH" in os.environ:
+if THOROUGH:
     NAMES += ["mixtral", "deepseek_v3", "qwen3_next", "kimi_linear"]
 
 
@@ -31,9 +32,10 @@ def test_a_mixed_batch_matches_peft(tmp_path, name):
     check(models, mixed_trial(tmp_path, load(tmp_path, **EXPERTS)))
 
 
-@pytest.mark.parametrize("unsorted", [0, 100])
+@pytest.mark.parametrize("unsorted", [0, 100] if THOROUGH or torch.cuda.is_available() else [0])
 def test_experts_through_the_kernels(tmp_path, monkeypatch, unsorted):
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    sizes |= {"hidden_size": 40, "num_attention_heads": 2, "head_dim": 8}
     write = case("qwen3_moe", num_hidden_layers=1, **sizes)
     models = write_for_experts(write(tmp_path), tmp_path)
     monkeypatch.setattr(fused_adapters, "UNSORTED_PAIRS", unsorted)

@@ -1,23 +1,23 @@
 """Mixed batches against PEFT: in plain torch, and on a GPU through kernels and graphs."""
 
 import os
-from functools import partial
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from radixmesh.arrays import pack
 from radixmesh.services.worker.parts.matrix import Matrix
 from radixmesh.services.worker.quantization.recipes import RECIPES
 from tests.families import CASES, other
-from tests.families.tiny import VOCABULARY
+from tests.families.tiny import VOCABULARY, case
 from tests.families.trial import load
 from tests.lora.mixing import LORA, SLOTS, check, linear_modules, mixed_trial, write_three
-from tests.ranks.crew import Crew
 from tests.support.driving import logprob_error, make_plans, shared_prefix_jobs
 from tests.support.lora import prepare, run_adapted, write_adapter
+from tests.updates.support import hold, retrain
 
-NAMES = "llama", "phi3", "gemma3", "minicpm", "deepseek_v3", "falcon_h1", "kimi_linear"
+NAMES = "llama", "phi3", "gemma3", "minicpm", "deepseek_v3", "falcon_h1"
 if "THOROUGH" in os.environ:  # Two references are other families, whose modules have other names.
     NAMES = sorted(CASES.keys() - other.CASES - {"internlm2", "grok1"})
 
@@ -34,10 +34,11 @@ def test_a_mixed_batch_matches_peft(tmp_path, name):
     check(models, mixed_trial(tmp_path, load(tmp_path, **LORA)))
 
 
-def test_through_the_kernels(llama):
-    path, models = llama
-    engine = load(path, attention_backend="triton", **LORA)
-    check(models, mixed_trial(path, engine, lengths=(2, 1, 1, 2), steps=1))
+def test_through_the_kernels(tmp_path):
+    sizes = {"hidden_size": 40, "intermediate_size": 24, "num_attention_heads": 2, "head_dim": 8}
+    models = write_three(case("llama", num_hidden_layers=1, **sizes)(tmp_path), tmp_path)
+    engine = load(tmp_path, attention_backend="triton", **LORA)
+    check(models, mixed_trial(tmp_path, engine, lengths=(2, 1, 1, 2), steps=1))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -58,18 +59,16 @@ def test_over_quantized_weights(tmp_path):
     check(models, mixed_trial(tmp_path, load(tmp_path, torchao_config="int8wo", **LORA)))
 
 
-def trial_and_refusal(path, engine):
-    return mixed_trial(path, engine), prepare(engine, 9, path / "absent").error
-
-
-def test_two_ranks(llama):
-    (path, models), crew = llama, Crew()
-    try:
-        [(jobs, error)] = crew.run(path, partial(trial_and_refusal, path), tp_size=2, **LORA)
-    finally:
-        crew.dismiss()
-    check(models, jobs)
-    assert "there is no folder" in error
+def test_after_an_update_adapters_apply_to_the_new_weights(llama, tmp_path):
+    """One that has a copy of the head is then held to the new head."""
+    path, _ = llama
+    mixed_trial(path, engine := load(path, **LORA))
+    model = AutoModelForCausalLM.from_pretrained(retrain(path, tmp_path))
+    models = write_three(model, tmp_path)
+    assert not hold(engine, tmp_path)
+    engine.reset()
+    assert "of its own" in prepare(engine, 9, path / "3").error
+    check(models, mixed_trial(tmp_path, engine))
 
 
 def test_a_slot_takes_a_smaller_adapter_and_keeps_it_once_forgotten(llama):
@@ -102,16 +101,22 @@ def test_prompt_logprobs_follow_an_adapter_of_the_head(llama):
         torch.testing.assert_close(got, expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "falcon_h1"])
-def test_an_overflow_harms_no_other_request(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "kv"), [("llama", "auto"), ("llama", "fp8_e4m3"), ("kimi_linear", "auto")]
+)
+def test_an_overflow_harms_no_other_request(tmp_path, name, kv):
     """Neither one beside it, nor one that gets its pages and its slot afterwards."""
     model = CASES[name](tmp_path)
     write_adapter(model, tmp_path / "huge", deviation=1e18, target_modules=linear_modules(model))
-    engine = load(tmp_path, **LORA)
+    write_adapter(model, tmp_path / "large", deviation=1e3, target_modules=linear_modules(model))
+    engine, outcomes = load(tmp_path, kv_cache_dtype=kv, **LORA), []
     assert not prepare(engine, 1, tmp_path / "huge").error
-    jobs = shared_prefix_jobs(VOCABULARY, [(0, 9), (0, 5), (0, 12)], 4)
-    jobs[0].sampling.temperature = 1
-    run_adapted(engine, jobs, [1, 0, 1], [(1, 1)])
-    assert all(0 <= token < VOCABULARY for job in jobs for token in job.tokens)
-    later = run_adapted(engine, shared_prefix_jobs(VOCABULARY, [(0, 2), (0, 5)], 2, 1), [0, 0])
-    assert logprob_error(model, [jobs[1], *later]) < 5e-4
+    assert not prepare(engine, 2, tmp_path / "large").error
+    for slots in [0, 0, 0], [1, 0, 2]:
+        jobs = shared_prefix_jobs(VOCABULARY, [(0, 9), (0, 5), (0, 7)], 4)
+        jobs[0].sampling.temperature = 1
+        run_adapted(engine, jobs, slots, [(1, 1), (2, 2)])
+        assert all(0 <= token < VOCABULARY for job in jobs for token in job.tokens)
+        later = run_adapted(engine, shared_prefix_jobs(VOCABULARY, [(0, 2)] * 6, 2, 1), [0] * 6)
+        outcomes.append([entry.top_logprobs for job in (jobs[1], *later) for entry in job.logprobs])
+    torch.testing.assert_close(*map(torch.tensor, outcomes), atol=5e-4, rtol=0)

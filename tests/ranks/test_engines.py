@@ -13,6 +13,7 @@ from tests.families import CASES, other
 from tests.families.tiny import VOCABULARY
 from tests.families.trial import SIZES, full_trial, load, short_trial
 from tests.guides.conftest import END, folder, grammar, model, tokenizer  # noqa: F401
+from tests.lora import mixing
 from tests.ranks.crew import Crew, answers_to, brief_trial
 from tests.support.driving import logprob_error
 from tests.support.replica import Replica, check, floats, order
@@ -159,3 +160,13 @@ def test_each_rank_dumps_its_own_part(crew, write, tmp_path):
 def test_what_cannot_be_divided_is_named(crew, write, name, replicas, flags, cause):
     with pytest.raises(StartupError, match=cause):
         crew.run(write(name)[0], *[short_trial] * replicas, **flags)
+
+
+@pytest.mark.parametrize(("name", "ep_size"), [("llama", 1), ("gpt_oss", 1), ("gpt_oss", 2)])
+def test_ranks_divide_adapters(crew, write, tmp_path, name, ep_size):
+    path, reference = write(name)
+    plain = name == "llama"
+    models = (mixing.write_three if plain else mixing.write_for_experts)(reference, tmp_path)
+    flags = (mixing.LORA if plain else mixing.EXPERTS) | {"tp_size": 2, "ep_size": ep_size}
+    [jobs] = crew.run(path, partial(mixing.mixed_trial, tmp_path), **flags)
+    mixing.check(models, jobs)

@@ -3,7 +3,6 @@
 import copy
 import warnings
 
-import peft
 import torch
 import transformers
 
@@ -13,6 +12,8 @@ from tests.support.driving import make_plans, run_plans
 
 def write_adapter(model, folder, seed=0, deviation=0.05, **config):
     """Returns PEFT's model. `model` is a checkpoint's folder or a model, which stays as it is."""
+    import peft  # Not in the ranks' processes.
+
     if isinstance(model, torch.nn.Module):
         model = copy.deepcopy(model)
     else:

@@ -13,6 +13,7 @@ from torch import Tensor
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.adapters.files import Adapter
 from radixmesh.services.worker.adapters.options import MERGE, AdapterError, Options
+from radixmesh.services.worker.backends.plain_layers import Prepacked, apply
 from radixmesh.services.worker.layers import Embedding, Linear
 from radixmesh.services.worker.parts.decoder import Decoder
 from radixmesh.services.worker.parts.experts import Mixture
@@ -56,13 +57,26 @@ class Targets:
         routed += [one for origins in self._stacks.values() for pair in origins for one in pair]
         self._shapes = _shapes(self.layers + routed * with_experts)
         self._without_room = set() if with_experts else {*_shapes(routed), *self._stacks}
-        self._tables = _sketches(model)
+        self._model = model
+        self.sketch_tables()
+
+    def sketch_tables(self) -> None:
+        """By this, a copy of the embedding or the head is known. Call it when they have changed."""
+        embedding, head = self._model.embedding, self._model.head
+        assert embedding.origin
+        assert head.origin
+        source = head.origin.sources[0]
+        self._own_tokens, self._table_shape = source.rows, source.shape
+        self._tables = {
+            bare(embedding.origin.sources[0].module): _sketch(Linear(embedding.weight)),
+            bare(source.module): _sketch(head) / source.scale,
+        }
 
     @property
     def most_bytes(self) -> int:
         """Of an adapter's file: the highest rank everywhere, both tables, and all in float32."""
         factors = self.rank * sum(map(sum, self._shapes.values()))
-        tables = sum(math.prod(self._shapes[name]) for name in self._tables)
+        tables = 2 * math.prod(self._table_shape)
         return 4 * (factors + tables) + (16 << 20)
 
     def changes(self, adapter: Adapter) -> dict[str, Change]:
@@ -139,15 +153,15 @@ class Targets:
     def _check_copy(self, module: str, table: Tensor) -> None:
         if (name := bare(module)) not in self._tables:
             raise AdapterError(f"modules_to_save ({module:.200}) is not supported: {MERGE}")
-        first, shape, ours = self._tables[name]
-        if table.shape != shape:
+        if table.shape != self._table_shape:
             raise AdapterError(
                 f"its {module} has shape {tuple(table.shape)}: it is for another model, or it adds "
                 f"tokens, which is not supported; {MERGE}"
             )
-        theirs = _sketch(table[first:][: len(ours)])
-        # By a rounding to 16 bits, a row's sums change by less than this share of its length.
-        if not ((theirs - ours).abs().amax(1) <= ours[:, 0] / 128 + 1e-6).all():
+        ours, own = self._tables[name], table[self._own_tokens[0] :][: len(self._own_tokens)]
+        theirs = torch.cat([_sketch(Linear(rows.float())) for rows in own.split(_SKETCH_ROWS)])
+        # Roundings to 16 bits change a token's sketch by a fifth of this.
+        if not ((theirs - ours).norm(dim=1) <= ours.norm(dim=1) / 48 + 1e-5).all():
             raise AdapterError(
                 f"it has a {module} of its own (modules_to_save, or another model's), which is not "
                 f"supported: {MERGE}"
@@ -185,22 +199,10 @@ def _parts(part: object) -> Iterator[Origin | Mixture]:
             yield from _parts(each)
 
 
-def _sketches(model: Decoder) -> dict[str, tuple[int, tuple[int, ...], Tensor]]:
-    """By which a copy of the embedding or the head is known: our first token, and our sketch."""
-    embedding, head, first = model.embedding, model.head, model.embedding.first
-    assert embedding.origin
-    assert head.origin
-    assert isinstance(head.weight, Tensor)
-    source = head.origin.sources[0]
-    return {
-        bare(embedding.origin.sources[0].module): (first, source.shape, _sketch(embedding.weight)),
-        bare(source.module): (first, source.shape, _sketch(head.weight, 1 / source.scale)),
-    }
-
-
-def _sketch(table: Tensor, scale: float = 1) -> Tensor:
-    """Each row's length, and a few sums of its numbers with random signs."""
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (table.shape[1], 3))
-    probes = torch.from_numpy(signs).to(table.device, torch.float32) / 4
-    rows = (part.float() * scale for part in table.split(_SKETCH_ROWS))
-    return torch.cat([torch.cat([x.norm(dim=1, keepdim=True), x @ probes], 1) for x in rows]).cpu()
+def _sketch(table: Linear) -> Tensor:
+    """[tokens, probes]: its products with a few rows of random signs."""
+    weight, packed = table.weight, isinstance(table, Prepacked)
+    assert isinstance(weight, Tensor)
+    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (16, weight.shape[1])))
+    probes = signs.float() if packed else signs.to(weight)
+    return apply(probes, table).T.float().cpu()

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from radixmesh.arrays import Ints
 from radixmesh.mesh.v1.common_pb2 import Capacity
-from radixmesh.services.worker.adapters.sites import Sites
 from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.layers import Cache, Ops
 from radixmesh.services.worker.slots import Step
+
+if TYPE_CHECKING:
+    from radixmesh.services.worker.adapters.sites import Sites
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Pool:
     team: Team = field(default_factory=Team)
     vocabulary: Vocabulary | None = None
     """If ranks divide the head. The first one's draws then count for all."""
-    adapters: Sites | None = None
+    adapters: "Sites | None" = None
 
 
 @dataclass

@@ -44,6 +44,7 @@ class Keeper:
         scope = built.scope
         self.relay: Callable[[Holding], None] | None = None
         """Has other ranks do the same."""
+        self.after_update: Callable[[], None] = lambda: None
         self.offer: Offer | None = None
         """What other replicas may copy."""
         self._settings, self._info, self._design = settings, info, built.design
@@ -140,6 +141,7 @@ class Keeper:
         with phase(f"read version {version.name} onto {device.type}"):
             if not (error := self._together(stage)):
                 staged.pop().apply()
+                self.after_update()
                 self.offer = offers[0] if offers else self.offer
         return error
 
