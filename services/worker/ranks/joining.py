@@ -52,7 +52,7 @@ def facts(settings: Settings) -> dict[str, str]:
         "Radixmesh's version": __version__,
         "torch's version": str(torch.__version__),
         "the model's config.json": hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12],
-        "the kind of device": choose_device(settings).type,
+        "the kind of device": _kind_of_device(settings),
     }
     for field in dataclasses.fields(settings):
         if "worker" in field.metadata["flag"].services and field.name not in _OWN_FLAGS:
@@ -154,6 +154,15 @@ def end_with_others(world: Group, seconds: float) -> None:
 
     for peer in [0] if world.rank else range(1, world.size):
         threading.Thread(target=watch, args=[peer], daemon=True).start()
+
+
+def _kind_of_device(settings: Settings) -> str:
+    """The kernels order a step's rows to suit their GPU, and ranks add up their rows by place."""
+    kind = choose_device(settings).type
+    if kind != "cuda" or settings.attention_backend == "torch":
+        return kind
+    gpu = torch.cuda.get_device_properties()
+    return f"a GPU of generation {gpu.major}.{gpu.minor} with {gpu.multi_processor_count} SMs"
 
 
 def _choose_interface(settings: Settings) -> None:

@@ -88,9 +88,10 @@ class Meeting(MeetingServicer):
     def _check(self, greeting: Word) -> None:
         links.check_hello(greeting.hello)
         node = greeting.rank // self._seat.on_node
+        who = "node" if self._settings.nnodes > 1 else "rank"
         for name, ours in self._facts.items():
             if (theirs := greeting.facts.get(name, "unknown")) != ours:
-                raise LinkError(f"the nodes differ in {name}: {ours} on node 0, but {theirs}")
+                raise LinkError(f"the {who}s differ in {name}: {ours} on {who} 0, but {theirs}")
         if greeting.rank in self._outboxes or self._complete.is_set():
             raise LinkError(f"node {node} has joined already: give each its own --node-rank")
 
