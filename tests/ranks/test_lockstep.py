@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from radixmesh.arrays import pack
-from radixmesh.links import PROTOCOL, dial, listen
+from radixmesh.links import PROTOCOL, LinkError, dial, listen
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub, add_WorkerServicer_to_server
 from radixmesh.services.worker.engine import UNANSWERED
@@ -61,6 +61,11 @@ def test_a_replica_fills_in_without_a_scheduler_and_takes_each_new_link(tmp_path
             still_open = [await run_epoch(WorkerStub(channel)) for _ in range(3)]
             while len(launched[1]) < len(still_open):
                 await asyncio.sleep(0.01)
+            assert launched == [[0] * 3, [UNANSWERED] * 3]
+            # The other replica takes this turn too, so to go on would leave it a step ahead.
+            await still_open[-1].write(Plans(plans=[Plan(page_writes=pack([0, 0, 1 << 30]))]))
+            with pytest.raises(LinkError, match="outside the pool"):
+                await asyncio.wait_for(running[0], 20)
         for task in running:
             task.cancel()
 
@@ -68,4 +73,3 @@ def test_a_replica_fills_in_without_a_scheduler_and_takes_each_new_link(tmp_path
         asyncio.run(main())
     finally:
         votes.barrier.abort()
-    assert launched == [[0] * 3, [UNANSWERED] * 3]

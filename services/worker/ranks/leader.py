@@ -2,17 +2,25 @@
 
 import asyncio
 
-from radixmesh.links import Outbox
+from radixmesh.links import LinkError, Outbox
 from radixmesh.mesh.v1.worker_pb2 import Fault, Results
 from radixmesh.ranks import RankLostError
 from radixmesh.services.worker.faults import FaultError
-from radixmesh.services.worker.link import Worker
+from radixmesh.services.worker.link import PlanQueue, Worker
 
 LOSS_SECONDS = 0.3
 """After an exchange has failed, word of the cause gets so long to arrive."""
 
 
 class Leader(Worker):
+    async def _drive(self, plans: PlanQueue, outbox: Outbox[Results]) -> None:
+        """The others may have begun a step that we refuse, and would pair it with our next."""
+        try:
+            await super()._drive(plans, outbox)
+        except LinkError as error:
+            super()._fail(error)
+            raise
+
     def _lack_memory(self, fault: Fault, outbox: Outbox[Results]) -> None:
         """The others wait in the middle of the step, so all must start again."""
         self._fail(FaultError(fault))
