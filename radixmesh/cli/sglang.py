@@ -16,6 +16,11 @@ FOREIGN = [
     Foreign("--pp-size --pipeline-parallel-size", "--tp-size divides a model, over nodes too", "1"),
     Foreign("--moe-a2a-backend", "ranks gather rows and sum their experts' outputs", "none"),
     Foreign("--disable-custom-all-reduce", "NCCL does every exchange", ""),
+    Foreign("--base-gpu-id", "choose GPUs with CUDA_VISIBLE_DEVICES", "0"),
+    Foreign("--gpu-id-step", "choose GPUs with CUDA_VISIBLE_DEVICES", "1"),
+    Foreign("--enable-p2p-check", "NCCL finds out which GPUs reach each other", ""),
+    Foreign("--enable-ep-moe", "give --ep-size the value of --tp-size"),
+    Foreign("--dist-timeout", "leave it out: starting ranks wait without a limit"),
     Foreign("--disaggregation-mode", "one worker mixes prefill and decode", "null"),
     Foreign(
         "--remote-instance-weight-loader-seed-instance-ip "
