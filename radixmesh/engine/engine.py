@@ -214,7 +214,7 @@ class Engine:
         """`fields` are those of the route. Without success, the old weights still serve."""
         path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
         body = {"model_path": path, "load_format": load_format, **fields}
-        answer = self._background.run(self._update("/update_weights_from_disk", body))
+        answer = self._tensors.send((), lambda _: self._update("/update_weights_from_disk", body))
         return DiskUpdateResult(answer["success"], answer["message"], answer["held_sequences"])
 
     def update_weights_from_tensor(
@@ -225,14 +225,10 @@ class Engine:
             raise invalid("load_format", "must be None: give whole tensors by their names")
         if self._encrypted:
             return UpdateResult(False, "tensors would be written to the disk, unencrypted")
-        answer: Body = {}
-
-        def update(paths: list[str]) -> list[str]:
-            body = {"tensor_paths": paths, **fields}
-            answer.update(self._background.run(self._update("/update_weights_from_tensor", body)))
-            return list(answer["tensor_paths"])
-
-        self._tensors.send(named_tensors, update)
+        route = "/update_weights_from_tensor"
+        answer = self._tensors.send(
+            named_tensors, lambda paths: self._update(route, {"tensor_paths": paths, **fields})
+        )
         return UpdateResult(answer["success"], answer["message"])
 
     def pause_generation(self, mode: str = "abort") -> None:
@@ -309,13 +305,13 @@ class Engine:
             loaded = (await self._routes.call("/v1alpha/adapters"))["adapters"]
             return AdapterResult(False, str(error), {each["name"]: each["path"] for each in loaded})
 
-    async def _update(self, path: str, body: Body) -> Body:
+    def _update(self, path: str, body: Body) -> Body:
         try:
-            return dict(await self._routes.call(path, body))
+            return dict(self._background.run(self._routes.call(path, body)))
         except RadixmeshError as error:
             if error.code != "update_failed":
                 raise
-            state = await self._routes.call("/v1alpha/weights")
+            state = self._background.run(self._routes.call("/v1alpha/weights"))
             return {**state, "success": False, "message": str(error)}
 
     async def _score(self, *values: object) -> ScoreResult:

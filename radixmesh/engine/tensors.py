@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from radixmesh.client.errors import invalid
+from radixmesh.engine.routes import Body
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -21,18 +22,18 @@ class TensorFiles:
         self._files: dict[str, IO[bytes]] = {}
         self._turn = threading.Lock()
 
-    def send(self, tensors: NamedTensors, update: Callable[[list[str]], list[str]]) -> None:
-        """`update` takes the new files' paths, and gives those of all that are still needed."""
+    def send(self, tensors: NamedTensors, update: Callable[[list[str]], Body]) -> Body:
+        """`update` takes the new files' paths, and its answer has all that are still needed."""
         with self._turn:
             with ExitStack() as stack:
                 new = dict(_write(batch, stack) for batch in _batches(tensors))
                 stack.pop_all()
-            if not new:
-                raise invalid("named_tensors", "must have a tensor")
             # If the call is interrupted, the update goes on, and needs them.
             self._files |= new
-            for path in self._files.keys() - update(list(new)):
+            answer = update(list(new))
+            for path in self._files.keys() - answer["tensor_paths"]:
                 self._files.pop(path).close()
+            return answer
 
     def close(self) -> None:
         while self._files:

@@ -70,7 +70,8 @@ def check(tiny, folders):
     models = {name: read(folder) for name, folder in (folders | {"default": tiny}).items()}
 
     def check(answer):
-        assert error_of(models[name := answer["meta_info"]["weight_version"]], answer) < TOLERANCE
+        name = answer["meta_info"]["weight_version"]
+        assert error_of(models[name], answer) < TOLERANCE
         return name
 
     return check
@@ -124,8 +125,8 @@ def test_running_requests_finish_first_and_no_cache_is_reused(mesh, other, folde
         new = client.generate(PROMPT, max_tokens=2)
     assert (old.weight_version, new.weight_version) == ("default", "a")
     assert replicas(mesh) == [("ready", "a")] * 2
+    again = {"tokens": {"ids": PROMPT}, "resume": {"token": old.resume_token}}
     with grpc.insecure_channel(mesh.grpc_address) as channel, pytest.raises(grpc.RpcError) as error:
-        again = {"tokens": {"ids": PROMPT}, "resume": {"token": old.resume_token}}
         inference_pb2_grpc.InferenceStub(channel).Complete(inference_pb2.GenerateRequest(**again))
     assert "other weights" in error.value.details()
 
@@ -184,6 +185,18 @@ def test_a_failed_update_leaves_the_old_weights_serving(mesh, folders, check, tm
         )
 
 
+def test_a_replica_that_succeeded_goes_back_if_another_fails(mesh, folders, check, pool, tmp_path):
+    assert update(mesh, folders["a"], "a")["success"]
+    pool.submit(last_event, begin(mesh.url, rid="long"))
+    answer = pool.submit(update, mesh, shutil.copytree(folders["b"], tmp_path / "b"), "b")
+    wait_until(lambda: ("stale", "b") in replicas(mesh))
+    shutil.rmtree(tmp_path / "b")
+    send(mesh.url, "/abort_request", {"rid": "long"}).close()
+    assert "no folder" in answer.result()["message"]
+    assert replicas(mesh) == [("ready", "a")] * 2
+    assert [check(generate(mesh.url, cache_salt=salt)) for salt in "1234"] == ["a"] * 4
+
+
 def test_adapters_outlast_an_update_and_a_release(mesh, other, folders, check, tmp_path):
     adapted = write_adapter(folders["b"], tmp_path).base_model.model
     assert call(mesh.url, "/load_lora_adapter", lora_name="x", lora_path=tmp_path)["success"]
@@ -210,10 +223,10 @@ def test_an_update_outlives_its_gateway_a_worker_and_the_store(
     kill(mesh, "scheduler")
     os.kill(mesh.pids()["gateway"], signal.SIGKILL)
     assert (state(other)["updating_to"], waiting.done()) == ("a", False)
+    redis.stop()
     send(other, "/abort_request", {"rid": "long"}).close()
     assert running.result()["meta_info"]["weight_version"] == "b"
     assert check(waiting.result()) == "a"
-    redis.stop()
     redis.start()
     wait_until(lambda: replicas(mesh) == [("ready", "a")] * 2)
 

@@ -87,7 +87,7 @@ def test_some_tensors_are_replaced_by_their_names(llama, tmp_path):
         save_file(changed, path := tmp_path / f"{number}.safetensors")
         assert not hold(engine, patches=[path])
         assert logprob_error(model, short_trial(engine)) < 5e-4
-    assert len(engine.info.holding.weights.patches) == 3
+    assert len(engine.info.holding.weights.patches) == 2
     save_file({name: model.get_parameter(name) for name in names}, path := tmp_path / "all")
     assert not hold(engine, patches=[path])
     assert [each.path for each in engine.info.holding.weights.patches] == [str(path)]

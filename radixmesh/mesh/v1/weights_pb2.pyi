@@ -90,7 +90,7 @@ class Holding(_message.Message):
     RELEASED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
-    """Of the WantedWeights that asked for this. A worker passes over what is older than its own."""
+    """Of the WantedWeights that asked for this. No gateway asks for what is older than that."""
     error: _builtins.str
     """In a greeting: why the worker does not hold all that `serial` asked for."""
     @_builtins.property

@@ -66,9 +66,8 @@ class Follower:
         while True:
             self._news.clear()
             await self._record.read()
-            with suppress(ApiError):  # The store is down.
-                await self._learn()
-                await self._conclude()
+            await self._learn()
+            await self._conclude()
             self._steer()
             self._fleet.expire_parked()
             with suppress(TimeoutError):
@@ -97,11 +96,14 @@ class Follower:
         """Workers may be ahead of all that we can read: the store is down, or has been emptied."""
         for replica in list(self._fleet.peers.values()):
             if replica.model and (info := replica.model.info).holding.serial > self.wanted.serial:
-                catch_up = partial(_catch_up, info.holding, info.path)
-                try:
-                    await self._record.change(catch_up)
-                except ApiError:
-                    catch_up(self.wanted)
+                await self._insist(partial(_catch_up, info.holding, info.path))
+
+    async def _insist(self, edit: Callable[[WantedWeights], object]) -> None:
+        """While the store is down, each gateway comes to the same conclusion by itself."""
+        try:
+            await self._record.change(edit)
+        except ApiError:
+            edit(self.wanted)
 
     async def _conclude(self) -> None:
         self._steer()
@@ -124,8 +126,9 @@ class Follower:
                 wanted.paused |= wanted.pause_after
                 log.info("the weights are now version %s", name)
             wanted.ClearField("next")
+            wanted.serial += 1
 
-        await self.change(conclude)
+        await self._insist(conclude)
 
     def _steer(self) -> None:
         wanted, governed = self.wanted, self.governed()
@@ -167,7 +170,7 @@ class Follower:
 
     def _bring(self, replica: Replica, holding: Holding) -> None:
         serial, replica.error = self.wanted.serial, ""
-        if self._suits(holding):
+        if self._suits(holding) or holding.serial > serial:
             self._attempts.pop(replica.address, None)
             return
         attempts = self._attempts.setdefault(replica.address, _Attempts(serial))
