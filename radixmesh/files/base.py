@@ -64,7 +64,8 @@ class Folder(ABC):
 def in_blocks(chunks: Iterable[Bytes], size: int) -> Iterator[bytes]:
     """The same bytes in blocks of one size. The last may be shorter."""
     held = b""
-    for chunk in map(memoryview, chunks):
+    for each in chunks:
+        chunk = memoryview(each)
         while len(held) + len(chunk) >= size:
             cut = size - len(held)
             yield held + chunk[:cut]

@@ -47,9 +47,9 @@ def read_header(file: File) -> tuple[dict[str, Place], dict[str, str]]:
     return places, metadata
 
 
-def first_bytes(file: File) -> bytearray:
+def first_bytes(file: File) -> bytes:
     """Of a file of weights, of any kind."""
-    if not (first := file.read(0, 24)):
+    if not (first := bytes(file.read(0, 24))):
         raise FileError(f"cannot read {file.place}: it is truncated, at 0 bytes")
     if first.startswith(b"version https://git-lfs"):
         raise FileError(f"cannot read {file.place}: it only points to a file; run `git lfs pull`")

@@ -29,6 +29,9 @@ class Entry(NamedTuple):
 
 
 class NetworkFolder(Folder):
+    retries = True
+    """Unless the store's library tries again by itself."""
+
     def __init__(self, url: str) -> None:
         self.url, self.place = url, remote.shown(url)
         self._opened: dict[str, Entry] = {}
@@ -65,7 +68,7 @@ class NetworkFolder(Folder):
                     request = waiting.pop()
                 except IndexError:
                     return
-                outcomes.put(_attempt(request, _PAUSES if again else ()))
+                outcomes.put(_attempt(request, _PAUSES if again and self.retries else ()))
 
         for _ in requests[:_THREADS]:
             threading.Thread(target=work, name="files", daemon=True).start()

@@ -44,7 +44,9 @@ class HttpFolder(NetworkFolder):
             with error:
                 if error.code == 416:
                     return Entry(0, "")
-                if error.code == 404:
+                # A bucket that may not be listed forbids the files that it lacks.
+                lacks = error.code == 403 and name != "config.json" and self._stat("config.json")
+                if error.code == 404 or lacks:
                     return None
                 raise (PermissionError if error.code in (401, 403) else OSError)(error) from None
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
@@ -100,6 +102,8 @@ def _body(response: HTTPResponse, size: int) -> bytes:
 class ObjectFolder(NetworkFolder):
     """Its credentials and endpoint come from the store's own variables and files."""
 
+    retries = False
+
     def __init__(self, url: str) -> None:
         import fsspec
 
@@ -138,7 +142,7 @@ class ObjectFolder(NetworkFolder):
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         path = f"{self._root}/{name}"
-        ask = partial(self.ask, f"write {self.place}/{name}", again=False)
+        ask = partial(self.ask, f"write {self.place}/{name}")
         if self._store.root_marker:  # A file system, which has real folders.
             ask(partial(self._store.makedirs, path.rpartition("/")[0], exist_ok=True))
         options = {"autocommit": False, "block_size": _UPLOAD_BYTES}

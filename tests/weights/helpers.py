@@ -73,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
         if (self.headers["Authorization"], url.query) != server.login:
             return self.send_error(401)
         if not path.is_file():
-            return self.send_error(404)
+            return self.send_error(server.lacking)
         data, asked = path.read_bytes(), re.findall(r"\d+", self.headers["Range"])
         first, last = map(int, asked) if server.ranges else (0, len(data) - 1)
         self.send_response(206 if server.ranges else 200)
@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 64
-    sent, ranges, login = 0, True, (None, "")
+    sent, ranges, login, lacking = 0, True, (None, ""), 404
 
     def spoil(self, body):
         return body

@@ -19,7 +19,7 @@ from tests.weights.helpers import assert_same, command, read, refusal, to_pickle
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_web_server_with_a_login(plain, ranges):
     with web_server(plain) as server:
-        server.ranges = ranges
+        server.ranges, server.lacking = ranges, 403 if ranges else 404
         server.login = "Basic " + base64.b64encode(b"me:p@ss").decode(), "sig=token"
         url = server.url.replace("://", "://me:p%40ss@") + "/?sig=token"
         assert remote.hide(url) == server.url

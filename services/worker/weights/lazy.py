@@ -63,7 +63,7 @@ def loaded(tensor: Tensor) -> Tensor:
     """An ordinary tensor. The memory outside its box is never touched, and so costs nothing."""
     if not isinstance(tensor, Lazy):
         return tensor
-    view, whole = tensor._shadow, torch.empty_like(tensor._whole, device="cpu")
+    view, whole = tensor._shadow, torch.empty(tensor._whole.shape, dtype=tensor._whole.dtype)
     if view.numel():
         tensor._fill(whole, _box(view, whole))
     layout = view.storage_offset(), view.shape, view.stride()

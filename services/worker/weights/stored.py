@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Never
 
 import torch
 from torch import Tensor
@@ -39,9 +40,10 @@ class StoredWeights(Weights):
             for name, each in tensors.items()
         }
         self.unread, self.confirm = dict(tensors), confirm
-        self._progress = tqdm(
-            total=len(tensors), desc="loading", unit=" tensors", delay=1, leave=False
-        )
+
+    @cached_property
+    def _progress(self) -> "tqdm[Never]":
+        return tqdm(total=len(self.outline), desc="loading", unit=" tensors", delay=1, leave=False)
 
     def stored_name(self, name: str) -> str:
         """A model with no head has no prefix, and one beside a vision tower has a longer one."""

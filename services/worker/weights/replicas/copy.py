@@ -61,8 +61,12 @@ class CopiedWeights(StoredWeights):
             tensors[array.name] = tensor
         if parcel.HasField("packing"):
             how = parcel.packing
-            plain = {"group": how.group, "inputs": how.inputs, "rounds_inputs": how.rounds_inputs}
-            setattr(holder, parcel.field, Packed(Kind(how.kind), **tensors, **plain))
+            tensors |= {
+                "group": how.group,
+                "inputs": how.inputs,
+                "rounds_inputs": how.rounds_inputs,
+            }
+            setattr(holder, parcel.field, Packed(Kind(how.kind), **tensors))
         elif isinstance(own, Tensor):
             own.copy_(tensors[""])  # Other parts may share it.
         else:
