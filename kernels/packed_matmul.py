@@ -11,7 +11,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from radixmesh.kernels.experts import activate, expert_of_tile, own_tile
 from radixmesh.kernels.gates import Gate
-from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs, prefetch
+from radixmesh.kernels.launch import (
+    HOPPER,
+    INTERPRETED,
+    OVERLAP,
+    PROCESSORS,
+    await_inputs,
+    prefetch,
+)
 from radixmesh.kernels.mixtures import Activation, Routes
 from radixmesh.kernels.packed import Packed
 from radixmesh.kernels.rounding import Rounded
@@ -48,7 +55,7 @@ def _by_span(
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    out, x, x_scales, tiles, codes, scales, zeros, bias, shares, pairs, counts, rows,
+    out, x, x_tiles, x_scales, tiles, codes, scales, zeros, bias, shares, pairs, counts, rows,
     KIND: tl.constexpr, HELD: tl.constexpr, N: tl.constexpr, COLUMNS: tl.constexpr,
     GROUP: tl.constexpr, K: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
@@ -91,8 +98,12 @@ def _matmul(
     x += row.to(tl.int64)[:, None] * K + k
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(first_k, tl.minimum(first_k + PART, COLUMNS), BLOCK_K):
-        v = tl.load(x + start, start + k < K, other=0.0) if K % BLOCK_K else tl.load(x + start)
+        # First, since the fence before a bulk copy waits for the other loads that have set out.
         w = tiles.load([first_n, start // PER_UNIT])
+        if x_tiles is not None:
+            v = x_tiles.load([tile * BLOCK_M, start])
+        else:
+            v = tl.load(x + start, start + k < K, other=0.0) if K % BLOCK_K else tl.load(x + start)
         scale = None
         zero = None
         if GROUPS > 1:
@@ -123,22 +134,19 @@ def _matmul(
     tl.store(out, y, real[:, None] & (column < WIDTH))
 
 
-def choose_tiling(
-    rows: float, weight: Packed, x: Tensor | Rounded, in_parts: bool = False
-) -> Tiling:
-    """`rows` meet each matrix."""
-    x = x.codes if isinstance(x, Rounded) else x
-    m = min(max(triton.next_power_of_2(int(rows)), 16), 128 if HOPPER else 64)
-    if x.itemsize == 4:
+def choose_tiling(rows: int, weight: Packed, x: Tensor | Rounded) -> Tiling:
+    """As measured on Hopper. `rows` meet each matrix. Experts get no parts."""
+    size = 1 if isinstance(x, Rounded) else x.itemsize
+    m = min(max(triton.next_power_of_2(rows), 16), 128 if HOPPER else 64)
+    if size == 4:
         return Tiling(min(m, 32), 64, 32, 4, 2)
-    tiles = triton.cdiv(int(rows), m) * triton.cdiv(weight.shape[-2], 64)
-    parts = 1 if not in_parts or tiles > PROCESSORS else 4 if 2 * tiles <= PROCESSORS else 2
-    k = 128 if x.itemsize == 2 or weight.scales.shape[-1] == 1 else gcd(weight.group, 128)
-    if HOPPER and x.itemsize == 2 and rows > 192 and tiles > 4 * PROCESSORS:
-        return Tiling(256, 128, 64, 8, 4)
-    if m == 128 and tiles > 2 * PROCESSORS:
-        return Tiling(m, 128, k, 8, 4)
-    return Tiling(m, 64, k, 4, 4, parts)
+    k = gcd(weight.group, 128) if size == 1 and weight.scales.shape[-1] > 1 else 128
+    # Unpacking takes longer than reading, so it needs the warps of two programs on each processor.
+    room = PROCESSORS * (2 if m <= 64 and weight.kind.per_byte == 2 else 1)
+    tiles = triton.cdiv(rows, m) * triton.cdiv(weight.shape[-2], 128)
+    most = min(room // tiles, weight.columns // 1024, 8) if len(weight.shape) == 2 else 1
+    stages = 4 if HOPPER and (m > 32 or len(weight.shape) == 2) else 3
+    return Tiling(m, 128, k, 8, stages, 1 << max(most, 1).bit_length() - 1)
 
 
 def matmul(
@@ -157,12 +165,14 @@ def matmul(
     """
     x, x_scales = x if isinstance(x, Rounded) else (x, None)
     codes = _tiles(weight, tiling.n, tiling.k, x_scales is not None), weight.codes.view(torch.uint8)
+    bulk = (HOPPER or INTERPRETED) and not routes and (x[0].nbytes | x.data_ptr()) % 16 == 0
+    x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k]) if bulk else None
     gate, limit, alpha, weighted = activation or (None, 0, 1, False)
     rows, pairs = len(routes.experts if routes else x), out.shape[-2]
     tiles = min(pairs, len(weight) + pairs // tiling.m) if routes else triton.cdiv(rows, tiling.m)
     part = triton.cdiv(weight.columns, tiling.parts * tiling.k) * tiling.k
     _matmul[triton.cdiv(weight.shape[-2], tiling.n), tiles, tiling.parts](
-        *(out, x, x_scales, *codes, weight.scales, weight.zeros, bias),
+        *(out, x, x_tiles, x_scales, *codes, weight.scales, weight.zeros, bias),
         routes.weights if routes and weighted else None,
         *(*(order or (None, None)), rows, *sizes_of(weight), x.shape[1], pairs // len(x)),
         *(gate and int(gate), limit, alpha, tiling.m, tiling.k, _spans(weight, tiling.k), part),

@@ -78,11 +78,15 @@ def test_one_row_of_several_blocks(rand, close, device, form):
     check_layer(rand, packed(form, 24, 8320, device=device), 1, close)
 
 
+def test_few_rows_split_their_inputs(rand, close, device):
+    check_layer(rand, packed("int4 zeros", 24, 2100, device=device), 3, close)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter has no PTX, and would take minutes")
 @pytest.mark.parametrize("form", ["fp8", "int4 zeros", "mxfp4"])
 @pytest.mark.parametrize(
     ("rows", "dtype"),
-    [(1, torch.float32), (9, torch.float32), (9, torch.float16), (700, torch.bfloat16)],
+    [(1, torch.float32), (9, torch.float32), (9, torch.float16), (300, torch.bfloat16)],
 )
 def test_large_products_and_other_dtypes(close, device, form, rows, dtype):
     def rand(*shape):

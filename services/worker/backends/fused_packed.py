@@ -22,7 +22,7 @@ from radixmesh.services.worker.parts.experts import Experts
 ROUNDED_ROWS = 32
 """Up to this many rows for a matrix, rounding them would gain no time."""
 
-EXPANDED_ROWS = 1024
+EXPANDED_ROWS = 512
 """From this many, unpacking a matrix once costs less than unpacking it for each tile of rows."""
 
 
@@ -89,7 +89,7 @@ def _multiply(
         tiles = plain.choose_fp8_tiling(len(out), weight.codes, gated=bool(gate), in_parts=in_parts)
         scales = x.scales, weight.scales
         return plain.matmul(target(tiles.parts), x.codes, weight.codes, bias, tiles, gate, scales)
-    tiling = choose_tiling(len(out), weight, x, in_parts)
+    tiling = choose_tiling(len(out), weight, x)
     if tiling.parts > 1 and not in_parts:
         return add_parts(out, matmul(target(tiling.parts), x, weight, bias, tiling), gate)
     return matmul(target(tiling.parts), x, weight, bias, tiling, _gate(linear))
@@ -135,7 +135,7 @@ def products(
         if not order:
             return matvec(y, x, weight, stack.bias, activation, routes=routes, first=held.start)
         inputs = round_rows(x, weight.kind.dtype) if rounds(x, weight, share) else x
-        tiling = choose_tiling(1.5 * share, weight, inputs)
+        tiling = choose_tiling(int(1.5 * share), weight, inputs)
         return matmul(y, inputs, weight, stack.bias, tiling, activation, routes, order)
 
     return product
