@@ -112,9 +112,10 @@ def test_an_overflow_harms_no_other_request(tmp_path, name, kv):
     engine, outcomes = load(tmp_path, kv_cache_dtype=kv, **LORA), []
     assert not prepare(engine, 1, tmp_path / "huge").error
     assert not prepare(engine, 2, tmp_path / "large").error
-    for slots in [0, 0, 0], [1, 0, 2]:
-        jobs = shared_prefix_jobs(VOCABULARY, [(0, 9), (0, 5), (0, 7)], 4)
-        jobs[0].sampling.temperature = 1
+    for slots in [0] * 5, [1, 0, 2, 1, 1]:
+        jobs = shared_prefix_jobs(VOCABULARY, [(0, 9), (0, 5), (0, 4), (0, 1), (0, 1)], 4)
+        jobs[0].sampling.temperature = jobs[3].sampling.temperature = 1
+        jobs[3].sampling.top_k, jobs[3].sampling.top_p = 5, 0.5
         run_adapted(engine, jobs, slots, [(1, 1), (2, 2)])
         assert all(0 <= token < VOCABULARY for job in jobs for token in job.tokens)
         later = run_adapted(engine, shared_prefix_jobs(VOCABULARY, [(0, 2)] * 6, 2, 1), [0] * 6)
