@@ -121,8 +121,20 @@ def _asm(text: tl.constexpr, a, b, c):
 
 
 @triton.jit
-def _whole_products(words, inputs):
-    """The same for int4, with each run's inputs rounded to 16 bits: two products an instruction."""
+def _bytes(words, HALF: tl.constexpr, KIND: tl.constexpr):
+    """Four codes: the even or odd ones of int4, or a half's e2m1 values, doubled and plus 12."""
+    if KIND == INT4:
+        codes = words >> 4 * HALF & 0x0F0F0F0F
+    else:  # A code picks its size from a table, or gives 0 if its sign is set.
+        LOOK_UP: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        codes = _asm(LOOK_UP, 0x03020100, 0x0C080604, words >> 16 * HALF) + 0x0C0C0C0C
+        codes -= _asm(LOOK_UP, 0x03020100, 0x0C080604, words >> 16 * HALF ^ 0x8888)
+    return codes
+
+
+@triton.jit
+def _whole_products(words, inputs, KIND: tl.constexpr):
+    """The same for 4 bits, with each run's inputs rounded to 16: two products an instruction."""
     most = tl.abs(inputs[0])
     for i in tl.static_range(1, 8):
         most = tl.maximum(most, tl.abs(inputs[i]))
@@ -131,11 +143,12 @@ def _whole_products(words, inputs):
     y, total = 0, 0
     for i in tl.static_range(4):
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
-        low = (inputs[i // 2 + i % 2 * 4] * steps + 12582912.0).to(tl.int32, bitcast=True)
-        high = (inputs[i // 2 + i % 2 * 4 + 2] * steps + 12582912.0).to(tl.int32, bitcast=True)
+        low = inputs[i // 2 + i % 2 * 4 if KIND == INT4 else 2 * i] * steps + 12582912.0
+        high = inputs[i // 2 + i % 2 * 4 + 2 if KIND == INT4 else 2 * i + 1] * steps + 12582912.0
+        low, high = low.to(tl.int32, bitcast=True), high.to(tl.int32, bitcast=True)
         pair = _asm("prmt.b32 $0, $1, $2, $3;", low, high, 0x5410)
         total = _asm("dp2a.lo.s32.u32 $0, $1, $2, $3;", pair, 0x0101, total)
-        codes = words >> i // 2 * 4 & 0x0F0F0F0F
+        codes = _bytes(words, i // 2, KIND)
         if i % 2:
             y = _asm("dp2a.hi.s32.u32 $0, $1, $2, $3;", pair, codes, y)
         else:
@@ -147,9 +160,10 @@ def _whole_products(words, inputs):
 def _products(block, inputs, KIND: tl.constexpr, SCALED: tl.constexpr, WHOLE: tl.constexpr):
     """[runs, rows]"""
     zero = block[1 + SCALED].to(tl.int32) if len(block) > 1 + SCALED else 8 if KIND == INT4 else 0
-    if KIND == INT4 and WHOLE:
-        sums, total, step = _whole_products(block[0], inputs)
-        y = (sums - zero * total).to(tl.float32) * step
+    if KIND >= INT4 and WHOLE:
+        sums, total, step = _whole_products(block[0], inputs, KIND)
+        y = (sums - (zero if KIND == INT4 else 12) * total).to(tl.float32)
+        y *= step if KIND == INT4 else step * 0.5
     else:
         y = _float_products(block[0], inputs, KIND)
         if (KIND == INT4) | (KIND == INT8):
