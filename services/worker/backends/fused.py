@@ -146,7 +146,9 @@ class FusedBackend:
         mask(scores, self._mask_codes, self._mask_bits)
 
     def logits(self, hidden: torch.Tensor, adapters: Ints | None = None) -> torch.Tensor:
-        logits = torch.nn.functional.linear(hidden, self._model.head.weight, self._model.head.bias)
+        head = self._model.head
+        assert isinstance(head.weight, torch.Tensor)
+        logits = torch.nn.functional.linear(hidden, head.weight, head.bias)
         self._adjust(logits, hidden, adapters)
         return self._vocabulary.join(logits) if self._vocabulary else logits
 
