@@ -13,8 +13,10 @@ from radixmesh.engine.process import free_ports
 from radixmesh.files import network
 from radixmesh.services.worker.weights.replicas.seed import Offer, offering
 from tests.families import CASES, other
+from tests.families.trial import load
 from tests.quantization.kept import FOLDER
 from tests.support.checkpoints import tiny_encoder
+from tests.updates.support import hold, retrain
 from tests.weights.helpers import assert_same, command, read, refusal, settings_for
 
 FAMILIES = (
@@ -24,7 +26,7 @@ SECRET = "a-secret-of-some-length"
 
 
 @contextmanager
-def seed_of(folder, rank=0, **flags):
+def seed_of(folder, rank=0, keeper=None, **flags):
     """Its `flags` are those of a copy."""
     [port], built = free_ports(1), read(folder, rank, **flags)
     address, loop, stack = f"127.0.0.1:{port - rank}", asyncio.new_event_loop(), AsyncExitStack()
@@ -33,7 +35,7 @@ def seed_of(folder, rank=0, **flags):
     seed = SimpleNamespace(built=built, flags=copying, offer=offer)
     seed.stop = lambda: asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
     settings = settings_for(folder, weights_address=address, **flags)
-    serving = stack.enter_async_context(offering(settings, rank, lambda: seed.offer))
+    serving = stack.enter_async_context(offering(settings, rank, lambda: (keeper or seed).offer))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     asyncio.run_coroutine_threadsafe(serving, loop).result()
     try:
@@ -68,6 +70,17 @@ def test_a_quantized_checkpoint(name):
 def test_weights_that_are_in_no_file(tmp_path, flags):
     CASES["mixtral"](tmp_path)
     assert_copies(tmp_path, **flags)
+
+
+def test_a_copy_gets_what_its_seed_runs_now(plain, tmp_path):
+    engine = load(plain, weights_address="127.0.0.1:1")  # Only `seed_of` listens.
+    with seed_of(plain, keeper=engine.keeper) as seed:
+        assert not hold(engine, retrain(plain, tmp_path), released=["weights"])
+        assert "replaced or released" in refusal(plain, **seed.flags)
+        assert not hold(engine)
+        copy, expected = read(plain, **seed.flags), read(tmp_path)
+    expected.scope.weights.identity = engine.info.weights_id
+    assert_same(copy, expected)
 
 
 def test_an_encoder(tmp_path):
