@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import sys
 from functools import partial
 
 import pytest
@@ -76,9 +77,8 @@ def test_replicas_that_share_experts_run_different_steps(crew, write, name, tria
 
 
 def featured(hidden):
-    embeddings = (
-        (0.15 * torch.randn(40, hidden)).numpy().tobytes()
-    )  # More than a plan's first part.
+    # More than a plan's first part.
+    embeddings = (0.15 * torch.randn(40, hidden)).numpy().tobytes()
     wants = {"top_logprobs": 2, "chosen_ids": [5, VOCABULARY - 1], "temperature": 0.8}
     return [
         order(PROMPT[:38], prompt_logprobs_start=1, **wants),
@@ -87,6 +87,17 @@ def featured(hidden):
         order(PROMPT[:1], 9, min_p=0.1, top_p=0.9, frequency_penalty=1, **wants),
         order(PROMPT[:2], 9, min_tokens=4, stop_token_ids=[7], logit_bias={7: 99}),
     ]
+
+
+def after_a_broken_epoch(orders, engine):
+    """A trial. The first epoch ends while a head waits for masks, as is usual on a GPU."""
+    collect = engine.collect
+    engine.collect = lambda: sys.exit() if engine.unfinished else collect()
+    with pytest.raises(SystemExit):
+        answers_to(orders, engine)
+    engine.collect = collect
+    engine.reset()
+    return answers_to(orders, engine)
 
 
 def test_rules_readouts_embeddings_and_guides(crew, folder, model, tokenizer, grammar):  # noqa: F811
@@ -100,7 +111,7 @@ def test_rules_readouts_embeddings_and_guides(crew, folder, model, tokenizer, gr
     ]
     flags = {"chunked_prefill_size": 64, "max_total_tokens": 512}
     alone = Replica(folder, dtype="float32", **SIZES | flags).run(*orders)
-    [answers] = crew.run(folder, partial(answers_to, orders), tp_size=2, **flags)
+    [answers] = crew.run(folder, partial(after_a_broken_epoch, orders), tp_size=2, **flags)
     assert [(one.tokens, one.forced) for one in answers] == [(a.tokens, a.forced) for a in alone]
     assert all(re.fullmatch(form, tokenizer.decode(one.tokens)) for one in answers[:3])
     for one in answers:
