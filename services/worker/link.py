@@ -93,7 +93,7 @@ class Worker(WorkerServicer):
     async def run(self, freeze_seconds: float, *jobs: Awaitable[None]) -> None:
         """Until a step fails or is stuck. The device's state is then unknown, so this raises."""
         if self._engine.backend.asynchronous:
-            watch = watch_device(self._engine.oldest, freeze_seconds)
+            watch = watch_device(self._oldest, freeze_seconds)
         else:
             watch = watch_thread(self._mark, freeze_seconds)
         try:
@@ -237,6 +237,9 @@ class Worker(WorkerServicer):
         if info.device == "cuda":
             help = "GPU memory that torch holds: weights, the KV pool, graphs and scratch."
             page.gauge("radixmesh_device_memory_bytes", help, torch.cuda.memory_reserved())
+
+    def _oldest(self) -> tuple[object, int] | None:
+        return self._engine.oldest()
 
     def _mark(self) -> object:
         return (self._step, layers.layers_begun) if self._step and not self._step.done() else None

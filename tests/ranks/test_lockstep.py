@@ -3,15 +3,19 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from radixmesh.arrays import pack
 from radixmesh.links import PROTOCOL, LinkError, dial, listen
+from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub, add_WorkerServicer_to_server
 from radixmesh.services.worker.engine import UNANSWERED
+from radixmesh.services.worker.link import Worker
 from radixmesh.services.worker.ranks.lockstep import Lockstep
+from radixmesh.services.worker.watch import StuckError
 from tests.families import CASES
 from tests.families.trial import SIZES, load
 
@@ -28,6 +32,21 @@ class Votes:
         self._cast.append(number)
         self.barrier.wait()
         return [self._least]
+
+
+def test_a_filler_on_a_gpu_gets_the_time_of_another_replicas_prompt(monkeypatch):
+    capacity = Capacity(num_slots=2, num_pages=2, max_feed_tokens=8192)
+    engine = Mock(capacity=capacity, oldest=lambda: ("a filler", 1))
+
+    async def watch(oldest, timeout):
+        raise StuckError(oldest())
+
+    async def main():
+        await Worker.run(Lockstep(Votes(), engine, None, None), 5)
+
+    monkeypatch.setattr("radixmesh.services.worker.link.watch_device", watch)
+    with pytest.raises(StuckError, match="'a filler', 8192"):
+        asyncio.run(main())
 
 
 @pytest.mark.timeout(60)

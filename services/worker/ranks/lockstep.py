@@ -96,6 +96,11 @@ class Lockstep(Leader):
         self._turns.clear()
         return self._turns
 
+    def _oldest(self) -> tuple[object, int] | None:
+        """Even a filler takes as long as the largest step of any replica."""
+        step = super()._oldest()
+        return step and (step[0], self._engine.capacity.max_feed_tokens)
+
     async def _vote(self) -> None:
         try:
             await self._turns.vote()
