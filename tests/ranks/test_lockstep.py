@@ -12,6 +12,7 @@ from radixmesh.links import PROTOCOL, LinkError, dial, listen
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub, add_WorkerServicer_to_server
+from radixmesh.ranks import RankLostError
 from radixmesh.services.worker.engine import UNANSWERED
 from radixmesh.services.worker.link import Worker
 from radixmesh.services.worker.ranks.lockstep import Lockstep
@@ -32,6 +33,22 @@ class Votes:
         self._cast.append(number)
         self.barrier.wait()
         return [self._least]
+
+
+@pytest.mark.timeout(60)
+def test_a_replica_ends_if_another_stops_voting():
+    engine = Mock(capacity=Capacity(num_slots=2, num_pages=2), oldest=lambda: None)
+    engine.backend.asynchronous, engine.unfinished, engine.in_flight = False, None, 0
+    votes = Votes()
+
+    async def main():
+        await Lockstep(votes, engine, ThreadPoolExecutor(1), None).run(0.1)
+
+    try:
+        with pytest.raises(RankLostError, match="have been silent"):
+            asyncio.run(main())
+    finally:
+        votes.barrier.abort()
 
 
 def test_a_filler_on_a_gpu_gets_the_time_of_another_replicas_prompt(monkeypatch):

@@ -13,9 +13,10 @@ from contextlib import asynccontextmanager, closing, suppress
 
 from radixmesh.arrays import pack
 from radixmesh.errors import StartupError
-from radixmesh.links import Outbox, until_first_ends
+from radixmesh.links import BEAT_SECONDS, Outbox, until_first_ends
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans, Results
+from radixmesh.ranks import RankLostError
 from radixmesh.services.worker.engine import UNANSWERED, Engine
 from radixmesh.services.worker.group import Group
 from radixmesh.services.worker.link import PlanQueue
@@ -24,11 +25,15 @@ from radixmesh.services.worker.ranks.leader import Leader
 _PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.001, 0.01
 """Between votes that nobody wins: within a second of a step, and after that."""
 
+_VOTE_TIMEOUTS = 3
+"""So many freeze timeouts for a vote. A node notices the freeze of one of its own ranks sooner."""
+
 
 class Turns:
     """In place of a replica's queue of plans. A turn that is due outlives an epoch."""
 
     def __init__(self, leaders: Group, filler: Plan) -> None:
+        self.votes = 0
         self._leaders, self._filler = leaders, filler
         self._own: asyncio.Queue[Plan] = asyncio.Queue()
         self._arrived, self._due, self._taken = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -56,6 +61,7 @@ class Turns:
             (nobody,) = await asyncio.wrap_future(
                 thread.submit(self._leaders.least, self._own.empty())
             )
+            self.votes += 1
             if nobody:
                 pause = _PAUSE_SECONDS if time.monotonic() < last + 1 else _IDLE_PAUSE_SECONDS
                 with suppress(TimeoutError):
@@ -80,7 +86,8 @@ class Lockstep(Leader):
         self._follows_crash = False
 
     async def run(self, freeze_seconds: float, *jobs: Awaitable[None]) -> None:
-        await super().run(freeze_seconds, self._vote(), self._stand_in(), *jobs)
+        watch = self._watch_votes(_VOTE_TIMEOUTS * freeze_seconds)
+        await super().run(freeze_seconds, self._vote(), watch, self._stand_in(), *jobs)
 
     async def _serve_epoch(self, frames: AsyncIterator[Plans], outbox: Outbox[Results]) -> None:
         self._links += 1
@@ -107,6 +114,15 @@ class Lockstep(Leader):
         except Exception as error:
             self._fail(error)
         await asyncio.Future()
+
+    async def _watch_votes(self, seconds: float) -> None:
+        """If another node is frozen or cut off between steps, there is no step to be stuck."""
+        last, still = 0, 0.0
+        while still < seconds:
+            await asyncio.sleep(BEAT_SECONDS)
+            lively = self._turns.votes != last or self._mark() or self._engine.oldest()
+            last, still = self._turns.votes, 0 if lively else still + BEAT_SECONDS
+        raise RankLostError(f"another replica's ranks have been silent for {still:.0f} s")
 
     async def _stand_in(self) -> None:
         """Between epochs, so that a replica without a scheduler holds up no other."""
