@@ -64,7 +64,7 @@ def losses(model: str, flags: dict[str, Any], windows: list[list[int]]) -> NDArr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", default=list(RECIPES))
+    parser.add_argument("methods", nargs="*", default=[*RECIPES, "fp8_e4m3"])
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
@@ -81,6 +81,8 @@ def main() -> None:
         model, flags = arguments.model, dict[str, Any](device="cpu", context_length=WINDOW + 1)
         if method in RECIPES:
             flags["quantization" if method == "fp8" else "torchao_config"] = method
+        elif method == "fp8_e4m3":
+            flags["kv_cache_dtype"] = method
         elif base is not None:
             model = method
         own = losses(model, flags, windows)
