@@ -87,7 +87,7 @@ class Engine:
         self.unfinished: tuple[_Flight, Turn, Callable[[], list[Delivery]]] | None = None
         """A step whose head waits for `finish`. No other may be launched before."""
         self.info, self.capacity, self.backend = info, capacity, runner.backend
-        self._runner = runner
+        self.runner = runner
         self._stream = torch.cuda.default_stream() if info.device == "cuda" else None
         self._slots = Slots(capacity, info.context_length)
         self._flights: deque[_Flight] = deque()
@@ -129,19 +129,19 @@ class Engine:
             self.relay(plan, jumps)
         began = _Mark(self._stream)
         for admission in step.admissions:
-            self._runner.admit(admission)
+            self.runner.admit(admission)
         if self.adapters:
             self.adapters.load(plan.adapter_loads)
         if step.state_copies and self._states:
             self._states.copy(step.state_copies)
         if guides and (turn := guides.turn(step, jumps)):
-            assert isinstance(self._runner, Generator)
-            draw = self._runner.run_guided(turn)
+            assert isinstance(self.runner, Generator)
+            draw = self.runner.run_guided(turn)
             flight = _Flight(plan.step, len(step.tokens), [], began, _Mark(self._stream))
             self.unfinished = flight, turn, draw
             self.finish()
             return
-        deliveries = self._runner.run(step)
+        deliveries = self.runner.run(step)
         ended = _Mark(self._stream)
         self._flights.append(_Flight(plan.step, len(step.tokens), deliveries, began, ended))
 

@@ -48,8 +48,7 @@ def load_engine(settings: Settings, team: Team | None = None) -> Engine:
         Offer(built.scope.weights, built.model, built.head) if settings.weights_address else None
     )
     engine = (_load_decoder if built.design.causal else _load_encoder)(settings, built)
-    adapters = engine.adapters and engine.adapters.sites.memory
-    engine.keeper = Keeper(settings, built, engine.backend, engine.info, adapters)
+    engine.keeper = Keeper(settings, built, engine.backend, engine.info, engine.runner)
     engine.keeper.offer = offer
     if engine.adapters:
         engine.keeper.after_update = engine.adapters.sites.targets.sketch_tables

@@ -1,5 +1,7 @@
 """One engine, against another that was started with the new weights. A GPU runs these in graphs."""
 
+import gc
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -37,7 +39,7 @@ def llama(tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("gemma2", {}),
+        ("gemma2", {"enable_lora": True}),
         ("deepseek_v3", {}),
         ("qwen3_next", {}),
         ("gpt2", {}),
@@ -147,11 +149,13 @@ def test_a_full_gpu_stages_elsewhere(llama, rooms, tmp_path, monkeypatch):
 
 @on_gpu
 def test_released_memory_goes_back_to_the_gpu(llama):
-    engine = load(llama[0], max_total_tokens=1 << 20)
+    gc.collect()
+    others, engine = torch.cuda.memory_reserved(), load(llama[0], max_total_tokens=1 << 20)
     before, reserved = logprobs(engine), []
     for released in [], BOTH, [], BOTH, []:
         assert not hold(engine, released=released)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[0] - reserved[1] > 600e6
+    assert reserved[1] < others + 30e6
     assert reserved[3:] == pytest.approx(reserved[1:3], abs=8e6)
     assert logprobs(engine) == same(before)

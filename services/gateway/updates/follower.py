@@ -61,6 +61,8 @@ class Follower:
         """Before any link, or a restarted worker could serve the weights that it began with."""
         self._aborts = (await self._record.read()).aborts
         self._steer()
+        if self._fleet.course.holds_new:
+            log.warning("the store says that requests must wait: see `radixmesh weights show`")
 
     async def run(self) -> None:
         while True:

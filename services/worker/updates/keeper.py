@@ -7,6 +7,7 @@ from typing import Protocol, cast, runtime_checkable
 
 import psutil
 import torch
+from torch import Tensor
 
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import ModelInfo
@@ -16,7 +17,7 @@ from radixmesh.services.worker.building import Built, build
 from radixmesh.services.worker.faults import fault_of
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.tensors import find, tensors_of
-from radixmesh.services.worker.updates.memory import Memory
+from radixmesh.services.worker.updates.memory import Memory, sizes_of
 from radixmesh.services.worker.updates.sources import design_of, open_version
 from radixmesh.services.worker.updates.transplant import Transplant
 from radixmesh.services.worker.weights.replicas.seed import Offer
@@ -40,7 +41,7 @@ class Keeper:
     def __init__(
         self, settings: Settings, built: Built, backend: object, info: ModelInfo, extra: object = ()
     ) -> None:
-        """`extra` has further tensors that are released with the weights."""
+        """The tensors within `extra` are released with the weights."""
         scope = built.scope
         self.relay: Callable[[Holding], None] | None = None
         """Has other ranks do the same."""
@@ -54,18 +55,21 @@ class Keeper:
         self._graphs = backend if isinstance(backend, Graphs) and self._on_gpu else None
         self._graph_bytes: int | None = None
         """What the graphs had taken, while there are none."""
-        weights = tensors_of([self._parts, extra]).values() if self._on_gpu else ()
-        weights = [each for each in weights if each.is_cuda]
-        self._largest = max([each.nbytes for each in weights], default=0)
+        sizes = sizes_of(tensors_of(self._parts).values()).values() if self._on_gpu else [0]
+        self._bytes, self._largest = sum(sizes), max(sizes)
         caches = [cache.tensor for cache in scope.caches]
-        zeroed = (
-            self._on_gpu
-            or isinstance(backend, Graphs)
-            or any(cache.state for cache in scope.caches)
-        )
+        states = any(cache.state for cache in scope.caches)
+        zeroed = self._on_gpu or states or isinstance(backend, Graphs)
+
+        def others() -> list[Tensor]:
+            """A step's buffers too: torch frees no block in which any tensor is left."""
+            found, pool = tensors_of([self._parts, extra]).values(), sizes_of(caches)
+            return [each for each in found if each.is_cuda and each.untyped_storage() not in pool]
+
+        self._pool_bytes = sum(sizes_of(caches).values())
         self._memories = {
-            "weights": Memory(weights, kept=True),
-            "kv_cache": Memory(caches, kept=False, zeroed=zeroed),
+            "weights": Memory(others if self._on_gpu else list, kept=True),
+            "kv_cache": Memory(caches.copy, kept=False, zeroed=zeroed),
         }
         version = info.holding.weights
         version.id, version.name = info.weights_id, settings.weight_version
@@ -118,9 +122,9 @@ class Keeper:
         """The whole new model is built beside the old one, which changes only if that succeeds."""
         device, staged, offers = self._device, list[Transplant](), list[Offer]()
         if self._on_gpu:
-            needed = self._memories["weights"].nbytes + max(_SCRATCH_BYTES, 3 * self._largest)
-            pool = self._memories["kv_cache"]
-            if not self._have_room(needed - (0 if pool.released else pool.nbytes)):
+            needed = self._bytes + max(_SCRATCH_BYTES, 3 * self._largest)
+            spare = 0 if self._memories["kv_cache"].released else self._pool_bytes
+            if not self._have_room(needed - spare):
                 device = torch.device("cpu")
             elif not self._have_room(needed):
                 self._set("kv_cache", True)
@@ -164,10 +168,11 @@ class Keeper:
     def _forget_graphs(self) -> None:
         if self._graphs and self._graph_bytes is None:
             torch.cuda.empty_cache()
-            before = _free_bytes()
+            before = torch.cuda.memory_reserved()
             self._graphs.forget_graphs()
+            torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
-            self._graph_bytes = max(_free_bytes() - before, 0)
+            self._graph_bytes = before - torch.cuda.memory_reserved()
 
     def _capture(self) -> str:
         """A capture that runs out of memory would leave its stream unusable."""
@@ -182,11 +187,11 @@ class Keeper:
 
     def _have_room(self, size: int) -> bool:
         torch.cuda.empty_cache()
-        return bool(self._team.world.least(_free_bytes() >= size)[0])
+        return bool(self._team.world.least(torch.cuda.mem_get_info()[0] >= size)[0])
 
     def _need_host_memory(self) -> None:
         """Linux would rather kill the worker than refuse it."""
-        size = self._memories["weights"].nbytes
+        size = self._bytes
         if size > psutil.virtual_memory().available / self._team.on_node:
             raise StartupError(f"the host has no {size / 2**30:.1f} GiB left for the weights")
 
@@ -205,10 +210,6 @@ class Keeper:
         rows = self._team.world.gather(torch.frombuffer(padded, dtype=torch.uint8)[None])
         errors = [row.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows]
         return next(filter(None, errors), "")
-
-
-def _free_bytes() -> int:
-    return torch.cuda.mem_get_info()[0]
 
 
 def _tell(error: Exception) -> str:
