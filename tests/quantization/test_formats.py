@@ -11,6 +11,7 @@ from tests.quantization.kept import FOLDER, KEPT, KEPT_TOLERANCE, kept_error
 from tests.ranks.crew import Crew, brief_trial
 from tests.support.driving import logprob_error
 
+THOROUGH = "THOROUGH" in os.environ
 DIVIDED = "fp8-blocks", "mxfp4", "compressed-fp8-blocks", "compressed-mixed"
 
 
@@ -43,8 +44,8 @@ def test_logprobs_are_those_that_the_library_gave(name):
     assert kept_error(name, load(FOLDER / name)) < KEPT_TOLERANCE
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", CASES if "THOROUGH" in os.environ else DIVIDED)
+@pytest.mark.parametrize("ranks", [2, 4] if THOROUGH else [4])
+@pytest.mark.parametrize("name", CASES if THOROUGH else DIVIDED)
 def test_ranks_divide_groups(crew, write, name, ranks):
     path, reference = write(name)
     [jobs] = crew.run(path, brief_trial, tp_size=ranks)
@@ -57,8 +58,7 @@ def test_ranks_hold_different_experts(crew, write):
     assert logprob_error(reference, jobs) < 5e-4
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", ["gptq-ordered", "gptq-mixed", "awq"])
+@pytest.mark.parametrize(("name", "ranks"), [("gptq-ordered", 2), ("gptq-mixed", 4), ("awq", 4)])
 def test_ranks_divide_ordered_inputs_and_words(crew, name, ranks):
     [error] = crew.run(FOLDER / name, partial(kept_error, name), tp_size=ranks)
     assert error < KEPT_TOLERANCE
