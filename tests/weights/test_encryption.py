@@ -10,6 +10,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from radixmesh.files import FileError, LocalFolder
 from radixmesh.files.encryption import CHUNK, Decrypted, Sealer, read_key
+from tests.families import CASES
+from tests.families.trial import load, short_trial
+from tests.support.driving import logprob_error
 from tests.weights.helpers import assert_same, command, read, refusal
 
 STEP = CHUNK + 16
@@ -33,6 +36,12 @@ def header_size(data):
 
 def test_it_is_the_same_model(plain, sealed, key):
     assert_same(read(sealed, decryption_key_file=key), read(plain))
+
+
+def test_transformers_modules_get_the_same_tensors(key, tmp_path):
+    reference = CASES["olmo2"](tmp_path / "model")
+    command("encrypt", tmp_path / "model", folder := tmp_path / "sealed", "--key-file", key)
+    assert logprob_error(reference, short_trial(load(folder, decryption_key_file=key))) < 5e-4
 
 
 def test_the_format_is_as_documented(plain, sealed, key):

@@ -83,6 +83,12 @@ def test_a_copy_gets_what_its_seed_runs_now(plain, tmp_path):
     assert_same(copy, expected)
 
 
+def test_no_tensor_is_lost_under_a_copy(plain):
+    with seed_of(plain) as seed:
+        patch = min(plain.glob("*.safetensors"))
+        assert "take no single tensors" in hold(load(plain, **seed.flags), patches=[patch])
+
+
 def test_an_encoder(tmp_path):
     tiny_encoder(labels=2).save_pretrained(tmp_path)
     assert_copies(tmp_path, **dict.fromkeys(["page_size", "max_total_tokens", "context_length"]))

@@ -3,13 +3,15 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from radixmesh.services.worker.group import Team
 from radixmesh.services.worker.weights.sources import open_weights
 from tests.families import CASES, other
 from tests.families.tiny import case
+from tests.families.trial import load, short_trial
 from tests.quantization.kept import FOLDER
+from tests.updates.support import hold
 from tests.weights.helpers import assert_same, command, read, refusal, settings_for
 
 FAMILIES = (
@@ -83,6 +85,14 @@ def test_a_release_that_cuts_otherwise_finds_the_rest_in_the_others_files(plain,
     for path in plain.glob("*.safetensors"):
         for name, tensor in load_file(path).items():
             assert torch.equal(weights.take(name, *tensor.shape), tensor)
+
+
+def test_an_update_of_one_tensor_takes_the_place_of_its_saved_codes(plain, tmp_path):
+    name, flags = "model.layers.1.mlp.up_proj.weight", {"quantization": "fp8"}
+    save_file({name: torch.randn(104, 72)}, patch := tmp_path / "patch.safetensors")
+    engines = [load(each, **flags) for each in (plain, shard(plain, tmp_path / "shards", **flags))]
+    assert not any(hold(engine, patches=[patch]) for engine in engines)
+    assert short_trial(engines[0]) == short_trial(engines[1])
 
 
 def test_other_flags_and_other_files_are_refused_by_name(plain, tmp_path):

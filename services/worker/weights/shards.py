@@ -22,7 +22,7 @@ from radixmesh.files.headers import read_header
 from radixmesh.files.layout import RANK_FILE
 from radixmesh.services.worker.parts.matrix import Codes, Coding, Matrix
 from radixmesh.services.worker.weights import containers
-from radixmesh.services.worker.weights.lazy import Box, lazy, part
+from radixmesh.services.worker.weights.lazy import Box, Lazy, lazy, part
 from radixmesh.services.worker.weights.stored import Outline, StoredWeights, Tensors
 from radixmesh.settings import Settings
 
@@ -120,7 +120,8 @@ class ShardedWeights(StoredWeights):
         super().__init__(tensors, self._identity, device, dtype, folder.confirm)
 
     def coded(self, matrix: Matrix) -> Matrix:
-        if not (self._quantized and (coding := matrix.coding)):
+        saved = isinstance(matrix.weight, Lazy) or matrix.weight.is_meta  # Else it was replaced.
+        if not (self._quantized and saved and (coding := matrix.coding)):
             return matrix
         read = partial(_read_codes, partial(_assemble, self._files), coding)
         return replace(matrix, coding=replace(coding, read=read))

@@ -17,6 +17,7 @@ from radixmesh.mesh.v1.seed_pb2 import Array, Parcel, Wish
 from radixmesh.mesh.v1.seed_pb2_grpc import SeedStub
 from radixmesh.services.worker.weights import RandomWeights, StoredWeights, replicas
 from radixmesh.services.worker.weights.containers import TYPES
+from radixmesh.services.worker.weights.stored import Tensors
 from radixmesh.settings import Settings
 
 
@@ -40,6 +41,9 @@ class CopiedWeights(StoredWeights):
         if self.outline:
             return super().pieces(name, *shape)
         return [RandomWeights(0, self.device, self.dtype).view(name, *shape)]  # As the seed's are.
+
+    def replace(self, tensors: Tensors) -> None:
+        raise StartupError("copied weights take no single tensors: update from a checkpoint first")
 
     def complete(self, *parts: object) -> None:
         holders = replicas.holders(parts)
