@@ -31,6 +31,8 @@ FOREIGN = [
     Foreign("--model-loader-extra-config", "no loader has options", "{}"),
     Foreign("--decrypted-config-file", "config.json is never encrypted"),
     Foreign("--decrypt-max-concurrency", "each rank decrypts what it reads", "-1"),
+    Foreign("--enable-memory-saver", "memory can always be released", ""),
+    Foreign("--enable-weights-cpu-backup", "released weights always wait on the host", ""),
     Foreign("--max-prefill-tokens", "use --chunked-prefill-size"),
     Foreign("--enable-hierarchical-cache", "size the device's cache with --max-total-tokens"),
     Foreign("--disable-hybrid-swa-memory", "use --swa-full-tokens-ratio 1"),
