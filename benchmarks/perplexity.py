@@ -2,9 +2,9 @@
 
 python -m benchmarks.perplexity fp8 int4wo-64 FOLDER
 
-Each argument is `fp8`, a value of --torchao-config or --kv-cache-dtype, or a quantized checkpoint of
-the model. The text is by default from Python's language reference, which comes with Python. It is
-cut into windows that are each read from their start.
+Each argument is `fp8`, a value of --torchao-config or --kv-cache-dtype, or a quantized checkpoint
+of the model. The text is by default from Python's language reference, which comes with Python. It
+is cut into windows that are each read from their start.
 """
 
 import argparse
