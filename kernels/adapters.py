@@ -18,6 +18,9 @@ from radixmesh.kernels.rowwise import gate_pairs
 EXPERT = 1 << 16
 """A tile of an expert's pairs adds this to its slot, times the expert's place in its stack."""
 
+MOST_BESIDE = 192
+"""A product of more rows leaves no room for another kernel."""
+
 _RANK, _EXPERT = tl.constexpr(BLOCK_RANK), tl.constexpr(EXPERT)
 _MOST_SPLITS = 16
 
@@ -40,6 +43,9 @@ HIGH = Tiling(64, 4096, 1, 128, 4, 128)
 
 
 def choose_tiling(rows: int) -> Tiling:
+    """As measured on Hopper, where LOW's shared memory fits beside a product of 49 to 128 rows."""
+    if rows <= 48 or 128 < rows <= MOST_BESIDE:
+        return LOW._replace(k=128)
     return LOW if rows <= 1024 else HIGH
 
 

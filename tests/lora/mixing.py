@@ -74,5 +74,6 @@ def mixed_trial(folder, engine, lengths=(9, 5, 30, 3, 1, 2, 4), steps=3):
 
 def check(models, jobs):
     for slot, job in zip(SLOTS, jobs, strict=False):
-        assert logprob_error(models[slot], [job]) < 5e-4
+        error = logprob_error(models[slot], [job])
+        assert error < 5e-4, (slot, len(job.prompt), error)
         assert not slot or logprob_error(models[0], [job]) > 0.01

@@ -52,11 +52,13 @@ def test_bfloat16_is_nearer_to_its_adapter_than_to_any_other(llama):
 
 def test_over_quantized_weights(tmp_path):
     model = CASES["llama"](tmp_path)
+    engine = load(tmp_path, torchao_config="int8wo", **LORA)
+    device = torch.device(engine.info.device)  # A GPU rounds each row's largest number otherwise.
     for name in linear_modules(model):
         weight = model.get_submodule(name).weight
-        weight.copy_(RECIPES["int8wo"].apply(Matrix.of(name, weight)).values(weight.device))
+        weight.copy_(RECIPES["int8wo"].apply(Matrix.of(name, weight)).values(device))
     models = write_three(model, tmp_path)
-    check(models, mixed_trial(tmp_path, load(tmp_path, torchao_config="int8wo", **LORA)))
+    check(models, mixed_trial(tmp_path, engine))
 
 
 def test_after_an_update_adapters_apply_to_the_new_weights(llama, tmp_path):

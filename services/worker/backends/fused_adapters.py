@@ -13,7 +13,16 @@ from torch.nn import functional
 
 from radixmesh.arrays import Ints
 from radixmesh.kernels import routing
-from radixmesh.kernels.adapters import EXPERT, LOW, PAIRS, Tiling, choose_tiling, expand, shrink
+from radixmesh.kernels.adapters import (
+    EXPERT,
+    LOW,
+    MOST_BESIDE,
+    PAIRS,
+    Tiling,
+    choose_tiling,
+    expand,
+    shrink,
+)
 from radixmesh.kernels.experts import combine
 from radixmesh.kernels.gates import Gate
 from radixmesh.kernels.mixtures import Routes
@@ -69,15 +78,23 @@ class FusedProducts:
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         how = self.sites.factors[linear.origin], self.tiles, self.tiling
-        with self.side.fork():
-            shrunk = shrink(x, *how)
         plain = replace(linear, gate=Gate.NONE)
-        y = apply(x.new_empty(len(x), plain.outputs), x, plain)
-        self.side.join()
+        y = x.new_empty(len(x), plain.outputs)
+        if len(x) > MOST_BESIDE:
+            y, shrunk = apply(y, x, plain), shrink(x, *how)
+        else:
+            with self.side.fork():
+                shrunk = shrink(x, *how)
+            y = apply(y, x, plain)
+            self.side.join()
         return expand(y, shrunk, *how, linear.gate, finite=not linear.summed)
 
     def accumulate(self, ops: Ops, stream: Residual, x: Tensor, linear: Linear) -> None:
         how = self.sites.factors[linear.origin], self.tiles, self.tiling
+        if len(x) > MOST_BESIDE:
+            ops.accumulate(stream, x, linear)
+            expand(stream.value, shrink(x, *how), *how)
+            return
         with self.side.fork():
             shrunk = shrink(x, *how)
         settled = stream.pending is None
