@@ -1,6 +1,8 @@
 """The worker's end of its link, with this test as the scheduler."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import grpc
@@ -15,6 +17,7 @@ from radixmesh.services.worker import engine
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.main import serve
+from radixmesh.services.worker.ranks.leader import Leader
 from radixmesh.services.worker.watch import StuckError
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
@@ -113,6 +116,32 @@ def test_a_worker_whose_device_never_finishes_says_so_and_exits(folder, monkeypa
             assert "the device has not finished a step" in faults[0].message
             with pytest.raises(StuckError):
                 await serving
+
+    asyncio.run(scenario())
+
+
+def test_the_leader_of_ranks_ends_if_a_step_fails_after_its_epoch(folder):
+    address, begun, may_fail = f"127.0.0.1:{free_ports(1)[0]}", threading.Event(), threading.Event()
+    settings = Settings(str(folder), device="cpu", max_total_tokens=256, worker_address=address)
+    loaded, thread = load_engine(settings), ThreadPoolExecutor(1)
+
+    def launch(plan):
+        begun.set()
+        may_fail.wait()
+        raise RuntimeError("halfway")
+
+    async def scenario():
+        loaded.launch = launch
+        serving = asyncio.create_task(Leader(loaded, thread).serve(settings))
+        async with dial(address) as channel:
+            call, _ = await greet(WorkerStub(channel))
+            await call.write(Plans(plans=[Plan()]))
+            await asyncio.to_thread(begun.wait)
+            await call.done_writing()
+            await read_to_end(call)
+            may_fail.set()
+            with pytest.raises(RuntimeError, match="halfway"):
+                await asyncio.wait_for(serving, 20)
 
     asyncio.run(scenario())
 

@@ -189,7 +189,8 @@ def _split(columns: Ints, splits: Ints, lengths: Ints, rows: Ints | None = None)
         items[3] = np.minimum(items[2] + lengths, items[3])
         items[4] += index if rows is None else index * rows.repeat(splits)
     # The longest go first, so that the last programs end together.
-    return items.T[(items[2] - items[3]).argsort()]
+    ordered: Ints = items.T[(items[2] - items[3]).argsort()]
+    return ordered
 
 
 def _whole_blocks(keys: _Keys) -> _Keys:

@@ -20,6 +20,14 @@ class Leader(Worker):
         except LinkError as error:
             super()._fail(error)
             raise
+        except asyncio.CancelledError:
+            if self._step:  # It goes on in its thread, and may yet fail halfway.
+                asyncio.wrap_future(self._step).add_done_callback(self._note_end)
+            raise
+
+    def _note_end(self, step: asyncio.Future[None]) -> None:
+        if isinstance(error := step.exception(), Exception):
+            super()._fail(error)
 
     def _lack_memory(self, fault: Fault, outbox: Outbox[Results]) -> None:
         """The others wait in the middle of the step, so all must start again."""
