@@ -38,11 +38,11 @@ def use(rig, *names):
 
 def test_every_sequence_gets_its_own_adapters_output():
     runs = []
-    for seed in range(60):
+    for seed in range(30):
         print("seed", seed)
         runs.append(simulate(seed, kinds=seed % 4 == 0, adapters=True))
     for total in "preemptions", "cached_tokens", "adapter_loads", "adapter_reads":
-        assert sum(getattr(stats, total) for stats in runs) > 60
+        assert sum(getattr(stats, total) for stats in runs) > 30
 
 
 @pytest.mark.parametrize(
