@@ -53,6 +53,7 @@ def test_a_service_reads_the_flags_that_it_is_given_and_no_others(service):
     for_its_process = {"log_level", "freeze_timeout", "redis_url", "store_path", "replica"}
     for_its_process |= {"link_secret", "link_tls", "redis_password", "metrics_address"}
     for_its_process |= {"log_format", "enable_trace", "otlp_traces_endpoint"}
+    for_its_process |= {"lora_paths"}  # It implies --enable-lora.
     assert read <= given <= read | for_its_process
 
 
