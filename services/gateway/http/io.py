@@ -178,7 +178,9 @@ def dispatcher(routes: Routes, keys: Keys) -> Handler:
                 keys.admit(needed, request.headers.get("Authorization", ""))
             if methods is None:
                 message = f"the route {request.raw_path[:200]!a} is not supported"
-                raise ApiError(Reason.ROUTE_NOT_FOUND, f"{message}: use one of {' '.join(routes)}")
+                unknown = ApiError(Reason.ROUTE_NOT_FOUND, message)
+                unknown.message += f": use one of {' '.join(routes)}"  # too long for gRPC's limit
+                raise unknown
             if (handler := methods.get(request.method)) is None:
                 raise ApiError(Reason.METHOD_NOT_ALLOWED, f"use {' or '.join(methods)}")
             if request.headers.get("Expect", "").lower() == "100-continue":

@@ -112,8 +112,8 @@ def routes(updates: Updates) -> io.Routes:
         "/update_weight_version": {"POST": _handler(rename)},
         "/pause_generation": {"POST": _handler(pause)},
         "/continue_generation": {"POST": _handler(go_on)},
-        "/release_memory_occupation": dict.fromkeys(("GET", "POST"), _handler(release)),
-        "/resume_memory_occupation": dict.fromkeys(("GET", "POST"), _handler(resume)),
+        "/release_memory_occupation": {"POST": _handler(release)},
+        "/resume_memory_occupation": {"POST": _handler(resume)},
         "/v1alpha/weights": {"GET": state},
     }
 
