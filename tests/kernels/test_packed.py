@@ -101,7 +101,7 @@ def roughly(got, expected):
 
 
 @pytest.mark.parametrize("form", ["fp8", "fp8 blocks", "int8"])
-@pytest.mark.parametrize(("rows", "inputs"), [(40, 280), (300, 288)])
+@pytest.mark.parametrize(("rows", "inputs"), [(33, 280), (300 if ON_GPU else 33, 288)])
 def test_rounded_inputs(rand, close, device, form, rows, inputs):
     weight = replace(packed(form, 128, inputs, device=device), rounds_inputs=True)
     check_layer(rand, weight, rows, roughly)
