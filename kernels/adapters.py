@@ -83,34 +83,32 @@ def _shrink(
         tiles, used, used_stride, image, expert_size, BLOCKS, MODULES, HEIGHT
     )
     row, own = tl.load(rows + tl.arange(0, HEIGHT))[None, :, None], tl.load(used + module)
-    rank = tl.arange(0, _RANK)
-    a += offset + module * _RANK * K
-    if tl.program_id(2) < own:
+    rank, block = tl.arange(0, _RANK), tl.program_id(2)
+    a += offset + block.to(tl.int64) * image + module * _RANK * K
+    if block < own:
         line = tl.minimum(first + tl.arange(0, 32)[None, :] * 64, K - 1)
-        prefetch(a + tl.program_id(2).to(tl.int64) * image + rank[:, None] * K + line)
+        prefetch(a + rank[:, None] * K + line)
     await_inputs()
+    if block >= blocks:
+        return
     k = tl.arange(0, GROUPS)[:, None, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
     k += first
     x += (row // PAIRS_PER_ROW).to(tl.int64) * K + k
-    for block in range(tl.program_id(2), blocks, tl.num_programs(2)):
-        weights = a + tl.cast(block, tl.int64) * image + rank[None, :, None] * K + k
-        y = tl.zeros((GROUPS, HEIGHT, _RANK), tl.float32)
-        for start in range(
-            0, tl.where(block < own, tl.minimum(CHUNK, K - first), 0), GROUPS * BLOCK_K
-        ):
-            inside = k + start < K
-            v = tl.load(x + start, (row >= 0) & inside, other=0)
-            w = tl.load(weights + start, inside, other=0)
-            if GROUPS == 1:  # Only a product in two dimensions gets Hopper's instructions.
-                v2, w2 = v.reshape(HEIGHT, BLOCK_K), w.reshape(_RANK, BLOCK_K)
-                y = tl.dot(v2, w2.T, y.reshape(HEIGHT, _RANK), "ieee").reshape(1, HEIGHT, _RANK)
-            else:
-                y = tl.dot(v, w.permute(0, 2, 1), y, "ieee")
-        at = (tl.program_id(1) * BLOCKS + block).to(tl.int64) * tl.num_programs(0) + tl.program_id(
-            0
-        )
-        cell = tl.arange(0, HEIGHT)[:, None] * _RANK + rank[None, :]
-        tl.store(out + at * HEIGHT * _RANK + cell, tl.sum(y, 0))
+    a += rank[None, :, None] * K + k
+    y = tl.zeros((GROUPS, HEIGHT, _RANK), tl.float32)
+    end = tl.where(block < own, tl.minimum(CHUNK, K - first), 0)
+    for start in range(0, end, GROUPS * BLOCK_K):
+        inside = k + start < K
+        v = tl.load(x + start, (row >= 0) & inside, other=0)
+        w = tl.load(a + start, inside, other=0)
+        if GROUPS == 1:  # Only a product in two dimensions gets Hopper's instructions.
+            v2, w2 = v.reshape(HEIGHT, BLOCK_K), w.reshape(_RANK, BLOCK_K)
+            y = tl.dot(v2, w2.T, y.reshape(HEIGHT, _RANK), "ieee").reshape(1, HEIGHT, _RANK)
+        else:
+            y = tl.dot(v, w.permute(0, 2, 1), y, "ieee")
+    at = (tl.program_id(1) * BLOCKS + block).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    cell = tl.arange(0, HEIGHT)[:, None] * _RANK + rank[None, :]
+    tl.store(out + at * HEIGHT * _RANK + cell, tl.sum(y, 0))
 
 
 def shrink(
@@ -126,8 +124,7 @@ def shrink(
     chunk = triton.cdiv(max(min(tiling.chunk, k), triton.cdiv(k, _MOST_SPLITS)), step) * step
     shape = len(tiles), blocks, triton.cdiv(k, chunk), modules, tiling.height, BLOCK_RANK
     out = x.new_empty(shape, dtype=torch.float32)
-    # Programs for blocks that an adapter lacks cost time, unless there are few programs anyway.
-    _shrink[shape[2] * modules, len(tiles), blocks if len(tiles) <= 16 else 1](
+    _shrink[shape[2] * modules, len(tiles), blocks](
         *(out, x, factors.a, tiles, *_layout(factors), tiling.height),
         *(k, pairs_per_row, chunk, tiling.groups, block_k),
         num_stages=tiling.stages,
