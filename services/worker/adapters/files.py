@@ -47,7 +47,7 @@ def read_adapter(path: str, content_id: str, most_bytes: int) -> Adapter:
     if content_id not in ("", found := digest.hexdigest()[:32]):
         raise AdapterError(f"the files in {path} have changed since it was loaded: load it again")
     adapter = Adapter(found, Options.parse(config), {}, {})
-    for stored, tensor in _tensors(file, data).items():
+    for stored, tensor in sorted(_tensors(file, data).items()):  # For the same error each time.
         name = stored.removeprefix("base_model.model.")
         if _VISION.search(name):  # No request runs it, and its weights are not loaded either.
             continue
