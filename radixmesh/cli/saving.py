@@ -54,38 +54,47 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def _shard(arguments: argparse.Namespace) -> None:
-    from radixmesh.files.encryption import read_key
+    from radixmesh.files.encryption import key_in, read_key
 
-    settings = _settings(arguments)
+    # Before the source's credentials are noted under a name that the target may have too.
+    target, settings = _target(arguments.target), _settings(arguments)
     path = settings.decryption_key_file
     key = read_key(path, "--decryption-key-file") if path else None
-    source, target = _source(settings, weights=False), _target(arguments.target)
+    source = _source(settings, weights=False)
     sharding = importlib.import_module("radixmesh.services.worker.weights.sharding")
     files = sharding.shard_files(settings)
     if key:
         files = _sealed(key, [*map(layout.RANK_FILE.format, range(settings.tp_size))], files)
-    described = layout.descriptions(source)
+    described = {k: v for k, v in layout.descriptions(source).items() if key_in(v) != key}
     _write(target, files, {k: v for k, v in described.items() if not k.endswith(".index.json")})
 
 
 def _encrypt(arguments: argparse.Namespace) -> None:
-    from radixmesh.files.encryption import read_key
+    from radixmesh.files.encryption import key_in, read_key
 
     key, target = read_key(arguments.key_file, "--key-file"), _target(arguments.target)
     source = _source(_settings(arguments), weights=True)
     if not (names := layout.weight_names(source)):
         raise CommandError(f"{source.place} has no weights that are not encrypted")
-    _write(target, _sealed(key, names, _read(source, names)), layout.descriptions(source))
+    described = {k: v for k, v in layout.descriptions(source).items() if key_in(v) != key}
+    _write(target, _sealed(key, names, _read(source, names)), described)
 
 
 def _push(arguments: argparse.Namespace) -> None:
     """Encrypted weights stay so, and it needs no key."""
+    from radixmesh.files.encryption import opens
+
     target = _target(arguments.target)
     source = _source(_settings(arguments), weights=True)
-    sealed = [name + layout.ENCRYPTED for name in layout.weight_names(source, layout.ENCRYPTED)]
-    if not (names := sealed or layout.weight_names(source)):
+    sealed = layout.weight_names(source, layout.ENCRYPTED)
+    if not (names := [name + layout.ENCRYPTED for name in sealed] or layout.weight_names(source)):
         raise CommandError(f"{source.place} has no .safetensors file, and no pytorch_model*.bin")
-    _write(target, _read(source, names), layout.descriptions(source))
+    described = {
+        name: data
+        for name, data in layout.descriptions(source).items()
+        if not sealed or name in layout.USUAL or not opens(data, source, sealed[0])
+    }
+    _write(target, _read(source, names), described)
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:

@@ -27,18 +27,29 @@ _START = struct.Struct("<16sII")
 """The magic, the version, and the length of the JSON that follows."""
 _MOST_HEADER_BYTES = 1 << 24
 _KEY_BYTES = range(16, 4097)
+_MOST_KEY_FILE_BYTES = 1 << 16
 _CHUNKS_AT_ONCE = 512
 
 
 def read_key(path: str, flag: str) -> bytes:
-    """Text is the same key however an editor saved it. Anything else counts byte for byte."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            key = file.read(1 << 16)
+            key = key_in(file.read(_MOST_KEY_FILE_BYTES))
     except (OSError, RuntimeError) as error:
         # Without the path, which may be the key in the wrong place.
         cause = getattr(error, "strerror", "no such folder")
         raise FileError(f"cannot read the file that {flag} names: {cause}") from None
+    if len(key) not in _KEY_BYTES:
+        raise FileError(
+            f"the file that {flag} names must hold a key of 16 to 4096 bytes, "
+            "such as `openssl rand -hex 32` prints"
+        )
+    return key
+
+
+def key_in(data: Bytes) -> bytes:
+    """Text is the same key however an editor saved it. Anything else counts byte for byte."""
+    key = bytes(data[:_MOST_KEY_FILE_BYTES])
     with suppress(UnicodeDecodeError):
         wide = key.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = key.decode("utf-16" if wide else "utf-8-sig")
@@ -46,12 +57,17 @@ def read_key(path: str, flag: str) -> bytes:
             text = re.sub(r"[ \t]*[\r\n][ \t]*", "", text).strip(" \t")
             text = text.lower() if re.fullmatch("[0-9a-fA-F]+", text) else text
             key = unicodedata.normalize("NFC", text).encode()
-    if len(key) not in _KEY_BYTES:
-        raise FileError(
-            f"the file that {flag} names must hold a key of 16 to 4096 bytes, "
-            "such as `openssl rand -hex 32` prints"
-        )
     return key
+
+
+def opens(data: Bytes, folder: Folder, name: str) -> bool:
+    """Whether a file of these bytes is the key of that encrypted file."""
+    if len(key := key_in(data)) not in _KEY_BYTES:
+        return False
+    try:
+        return bool(Decrypted(folder, key, name))
+    except FileError:
+        return False
 
 
 @lru_cache(1)

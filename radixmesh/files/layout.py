@@ -12,7 +12,7 @@ from radixmesh.files.local import LocalFolder
 
 _DESCRIPTION = re.compile(r"(\d\w*/)?\w[\w.-]*\.(json|txt|model|jinja)")
 """Numbered folders are the modules of sentence-transformers."""
-_USUAL = """
+USUAL = """
     config.json generation_config.json quantize_config.json quant_config.json hf_quant_config.json
     tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
     chat_template.jinja modules.json sentence_bert_config.json config_sentence_transformers.json
@@ -65,7 +65,7 @@ def _indexed(index: File) -> list[str]:
 
 def descriptions(folder: Folder) -> dict[str, bytearray]:
     """The config, the tokenizer and the like."""
-    names = [name for name in folder.names() or _USUAL if _DESCRIPTION.fullmatch(name)]
+    names = [name for name in folder.names() or USUAL if _DESCRIPTION.fullmatch(name)]
     return {name: _small(file) for name in names if (file := folder.find(name))}
 
 

@@ -175,3 +175,16 @@ def test_a_command_overwrites_nothing_and_leaves_nothing_if_it_fails(plain, seal
     with pytest.raises(SystemExit, match="is truncated"):
         command("encrypt", last.parent, tmp_path / "new", "--key-file", key)
     assert not [*tmp_path.glob("new/*")]
+
+
+def test_a_key_in_the_models_folder_is_not_copied(plain, key, tmp_path):
+    model, name = shutil.copytree(plain, tmp_path / "model"), "key.txt"
+    (model / "notes.txt").write_text("These are no key, and go along.")
+    (model / name).write_text(Path(key).read_text() + "\r\n", "utf-16")
+    command("encrypt", model, sealed := tmp_path / "sealed", "--key-file", key)
+    assert not (sealed / name).exists()
+    shutil.copy(model / name, sealed)
+    command("shard", sealed, shards := tmp_path / "shards", "--decryption-key-file", sealed / name)
+    assert not (shards / name).exists()
+    command("push", sealed, pushed := tmp_path / "pushed")
+    assert [path.name for path in pushed.glob("*.txt")] == ["notes.txt"]
