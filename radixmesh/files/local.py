@@ -25,7 +25,8 @@ class LocalFile(File):
         with _trying("read", path):
             self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        self.status = os.fstat(self._descriptor)
+        self.size = self.status.st_size
 
     def fill(self, ranges: Sequence[Range]) -> None:
         with _trying("read", self.path):
@@ -39,13 +40,24 @@ class LocalFile(File):
 class LocalFolder(Folder):
     def __init__(self, path: Path) -> None:
         self.path, self.place = path, str(path)
+        self._opened: dict[Path, os.stat_result] = {}
 
     def names(self) -> list[str]:
         paths = [*self.path.glob("*"), *self.path.glob("*/*")]
         return sorted(str(one.relative_to(self.path)) for one in paths if os.path.isfile(one))
 
     def find(self, name: str) -> File | None:
-        return LocalFile(path) if os.path.isfile(path := self.path / name) else None
+        if not os.path.isfile(path := self.path / name):
+            return None
+        self._opened.setdefault(path, (file := LocalFile(path)).status)
+        return file
+
+    def confirm(self) -> None:
+        """One that was removed, or renamed over, is still read as it was."""
+        for path, then in self._opened.items():
+            with suppress(OSError):
+                if os.path.samestat(now := path.stat(), then) and now.st_mtime != then.st_mtime:
+                    raise FileError(f"{path} was changed while it was read")
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         path = self.path / name

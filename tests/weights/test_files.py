@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from radixmesh import checkpoint
 from radixmesh.services.worker.tensors import tensors_of
+from radixmesh.services.worker.weights import containers
 from tests.families.tiny import case
 from tests.families.trial import load, short_trial
 from tests.support.checkpoints import tiny_encoder
@@ -114,3 +115,27 @@ def test_the_id_follows_a_small_tensor_in_a_large_file(tmp_path):
         path.unlink()
         save_file(tensors, path, {"format": "pt"})
         assert before != (before := read(tmp_path).scope.weights.identity)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "layered"])
+def test_two_checkpoints_in_one_folder_are_not_mixed(tmp_path, load_format):
+    case("llama")(tmp_path)
+    tensors = load_file((tmp_path / "model.safetensors").rename(tmp_path / "a.safetensors"))
+    name = "model.layers.0.mlp.up_proj.weight"
+    save_file({name: tensors[name]}, tmp_path / "b.safetensors")
+    read(tmp_path, load_format=load_format)
+    save_file({name: tensors[name] + 1}, tmp_path / "c.safetensors")
+    assert refusal(tmp_path, load_format=load_format).startswith(
+        f"b.safetensors and c.safetensors in {tmp_path} have different tensors {name}"
+    )
+
+
+def test_a_file_that_is_written_over_while_it_is_read(plain, tmp_path, monkeypatch):
+    def write_over(*arguments):
+        path.write_bytes(path.read_bytes())
+        return fill(*arguments)
+
+    path = min(shutil.copytree(plain, tmp_path / "model").glob("*.safetensors"))
+    fill = containers._fill
+    monkeypatch.setattr(containers, "_fill", write_over)
+    assert refusal(path.parent, load_format="layered") == f"{path} was changed while it was read"

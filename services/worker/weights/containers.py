@@ -37,7 +37,7 @@ _PIECE = re.compile(r"-TP-\d{3}\.safetensors$|-\d{3}\.bin$")
 def read_checkpoint(folder: Folder, names: list[str], mapped: bool) -> tuple[Tensors, str]:
     """Its tensors, and an id that is the same wherever and however its files are kept."""
     tensors: Tensors = {}
-    digest = hashlib.sha256()
+    digest, homes = hashlib.sha256(), dict[str, str]()
     for name in names:
         file = folder.open(name)
         if name.endswith(".bin"):
@@ -47,7 +47,13 @@ def read_checkpoint(folder: Folder, names: list[str], mapped: bool) -> tuple[Ten
             found = view_tensors(file, places := read_header(file)[0], mapped)
             starts = [(place.start + place.end) // 2 for place in places.values()]
         for key, tensor in found.items():
-            tensors[key] = [*(tensors.get(key, []) if _PIECE.search(name) else []), tensor]
+            piece, known = _PIECE.search(name), tensors.get(key, [])
+            if known and not piece and _middle(tensor) != _middle(known[-1]):
+                raise FileError(
+                    f"{homes[key]} and {name} in {folder.place} have different tensors {key}: "
+                    "keep only the files of one checkpoint there"
+                )
+            tensors[key], homes[key] = [*known, tensor] if piece else [tensor], name
         digest.update(_samples(file, starts))
     return tensors, digest.hexdigest()[:16]
 
@@ -66,7 +72,7 @@ def _samples(file: File, middles: list[int]) -> bytes:
 def _middle(tensor: Tensor) -> memoryview:
     while tensor.ndim > 1 and tensor.numel():
         tensor = tensor[len(tensor) // 2]
-    return bytes_of(tensor)
+    return bytes_of(loaded(tensor))
 
 
 def view_tensors(file: File, places: dict[str, Place], mapped: bool) -> dict[str, Tensor]:
