@@ -6,14 +6,28 @@ import shutil
 import threading
 
 import pytest
+import torch
 from redis import Redis
 
 from radixmesh import remote
+from radixmesh.errors import StartupError
 from radixmesh.files import network
+from radixmesh.mesh.v1.weights_pb2 import Files, Version
+from radixmesh.services.worker.building import read_design
+from radixmesh.services.worker.updates.sources import design_of, open_version
 from radixmesh.services.worker.weights import containers
+from radixmesh.services.worker.weights.sharding import lone_team
 from tests.families.tiny import case
 from tests.support.redis_server import RedisServer
-from tests.weights.helpers import assert_same, command, read, refusal, to_pickles, web_server
+from tests.weights.helpers import (
+    assert_same,
+    command,
+    read,
+    refusal,
+    settings_for,
+    to_pickles,
+    web_server,
+)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -101,6 +115,7 @@ def test_redis_and_its_loss_of_a_part(tmp_path, redis):
     with pytest.raises(SystemExit, match="has files already"):
         command("push", tmp_path, url)
     assert "there is no model at" in refusal(f"{redis.url}/team/model")
+    command("shard", url, f"{redis.url}/team/model")  # The same name, in another database.
     assert "names no model" in refusal(redis.url)
     with Redis(port=redis.port, host="127.0.0.1", db=3) as client:
         client.delete(*client.keys("*:1"))
@@ -146,3 +161,19 @@ def test_a_malformed_url_is_refused_unquoted(url, tmp_path):
     with pytest.raises(SystemExit) as raised:
         command("push", url, tmp_path)
     assert "hun" not in str(raised.value) + refusal(url) + remote.shown(url)
+
+
+def test_an_update_with_a_wrong_password_spoils_no_later_one(plain):
+    def update(path):
+        version = Version(checkpoint=Files(path=path), load_format="auto")
+        design_of(version, settings, design)
+        return open_version(version, settings, torch.device("cpu"), torch.float32, team)
+
+    with web_server(plain) as server:
+        server.login = None, "sig=right"
+        settings = settings_for(remote.hide(f"{server.url}?sig=right"))
+        design, team = read_design(settings), lone_team(settings, 0)
+        with pytest.raises(StartupError, match="401") as raised:
+            update(f"{server.url}?sig=wrong")
+        assert "sig" not in str(raised.value)
+        assert update(settings.model_path).identity == read(plain).scope.weights.identity

@@ -58,11 +58,12 @@ def open_version(
 
 
 def _settings_of(version: Version, settings: Settings) -> Settings:
+    """A URL stays whole: `remote.hide` would replace the credentials of the first version."""
     path, kind = version.checkpoint.path, version.load_format
     if kind == "remote_instance" and settings.load_format != kind:
         raise StartupError("load_format remote_instance is only for a start")
     revision = settings.revision if path == settings.model_path else None
-    return replace(settings, model_path=remote.hide(path), revision=revision, load_format=kind)  # type: ignore[arg-type]
+    return replace(settings, model_path=path, revision=revision, load_format=kind)  # type: ignore[arg-type]
 
 
 def _identify(files: Files, content_id: str) -> None:
