@@ -145,6 +145,7 @@ def test_a_rank_reads_only_its_own_codes(name):
         ("gptq-v2", {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         ("gptq-v2", {"adapter": {"rank": 8}}, "adapter"),
         ("auto-round", {"data_type": "nv_fp"}, "data_type 'nv_fp'"),
+        ("auto-round", {"spinquant_config": {"r3": True}}, "spinquant_config"),
         ("modelopt", {"quant_algo": "NVFP4"}, "quant_algo 'NVFP4'"),
         *(
             ("modelopt", {"quant_method": "compressed-tensors"} | changes, cause)

@@ -72,7 +72,7 @@ def _auto_round(config: Config) -> Format:
         config, "packing_format" if "packing_format" in config else "backend", *layouts
     )
     _choice(config, "data_type", "int", "int_sym", "int_asym")
-    _absent(config, "rotation_config", "hadamard_config")
+    _absent(config, "rotation_config", "hadamard_config", "spinquant_config")
     less_one = layout == "auto_round:auto_gptq"
     return Format(("auto-round",), _integers(config, 4, 8), zeros_less_one=less_one)
 
