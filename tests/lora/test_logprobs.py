@@ -62,13 +62,14 @@ def test_over_quantized_weights(tmp_path):
 
 
 def test_after_an_update_adapters_apply_to_the_new_weights(llama, tmp_path):
-    """One that has a copy of the head is then held to the new head."""
+    """One that has a copy of the old head stays loaded, but cannot be loaded anew."""
     path, _ = llama
     mixed_trial(path, engine := load(path, **LORA))
     model = AutoModelForCausalLM.from_pretrained(retrain(path, tmp_path))
     models = write_three(model, tmp_path)
+    loaded = prepare(engine, 7, path / "3").content_id
     assert not hold(engine, tmp_path)
-    engine.reset()
+    assert prepare(engine, 8, path / "3", loaded).error == ""
     assert "of its own" in prepare(engine, 9, path / "3").error
     check(models, mixed_trial(tmp_path, engine))
 

@@ -94,6 +94,8 @@ class Adapters:
                 torch.cuda.set_device(self._gpu)
             targets = self.sites.targets
             adapter = read_adapter(files.path, files.content_id, targets.most_bytes)
+            if files.content_id:  # Its load checked them, and the weights may be newer by now.
+                adapter.copies.clear()
             image = self.sites.arrange(targets.changes(adapter))
             return Prepared(id=preparation.id, content_id=adapter.content_id), image
         except Exception as error:
