@@ -185,6 +185,25 @@ def test_a_failed_update_leaves_the_old_weights_serving(mesh, folders, check, tm
         )
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("/update_weights_from_disk", "flush_cache", False),
+        ("/update_weights_from_tensor", "flush_cache", False),
+        ("/update_weights_from_disk", "recapture_cuda_graph", True),
+        ("/continue_generation", "torch_empty_cache", True),
+    ],
+)
+def test_what_would_not_be_done_is_refused(mesh, path, field, value):
+    error = call(mesh.url, path, **{field: value})["error"]
+    assert (error["code"], error["param"]) == ("unsupported_parameter", field)
+
+
+def test_updates_that_come_together_take_turns(mesh, folders, pool):
+    answers = [pool.submit(update, mesh, folders[name], name) for name in "ab"]
+    assert [each.result().get("weight_version") for each in answers] == ["a", "b"]
+
+
 def test_a_replica_that_succeeded_goes_back_if_another_fails(mesh, folders, check, pool, tmp_path):
     assert update(mesh, folders["a"], "a")["success"]
     pool.submit(last_event, begin(mesh.url, rid="long"))

@@ -45,16 +45,16 @@ class MemoryBody(msgspec.Struct):
     tags: list[str] | None = None
 
 
-_EITHER = True, False
 _NEUTRAL = {
-    # The first two always happen, and the third whenever it is needed.
-    **dict.fromkeys(("flush_cache", "torch_empty_cache", "recapture_cuda_graph"), _EITHER),
+    "flush_cache": (True,),
+    "torch_empty_cache": (True, False),  # Every update does it. False does not forbid that.
+    "recapture_cuda_graph": (False,),
     "is_async": (False,),
     "token_step": (0,),
 }
 _DISK, _TENSOR = Schema(DiskBody, _NEUTRAL), Schema(TensorBody, _NEUTRAL)
 _VERSION, _PAUSE, _MEMORY = Schema(VersionBody), Schema(PauseBody), Schema(MemoryBody)
-_CONTINUE = Schema(EmptyBody, {"torch_empty_cache": _EITHER})
+_CONTINUE = Schema(EmptyBody, {"torch_empty_cache": (False,)})
 
 _Call = Callable[[dict[str, Any]], Awaitable[Json]]
 

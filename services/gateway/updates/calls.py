@@ -30,6 +30,7 @@ class Updates:
         self._follower, self._fleet = follower, fleet
         self._notice_seconds = 2 * follower.tick_seconds if settings.redis_url else 0
         """Until other gateways have read a change."""
+        self._turn = asyncio.Lock()
 
     def state(self) -> pb.Weights:
         wanted, weights = self._follower.wanted, self._current()
@@ -45,6 +46,10 @@ class Updates:
 
     async def update(self, request: pb.UpdateWeightsRequest) -> pb.Weights:
         _check(request)
+        async with self._turn:
+            return await self._update(request)
+
+    async def _update(self, request: pb.UpdateWeightsRequest) -> pb.Weights:
         follower = self._follower
         await self._until(lambda: not follower.wanted.HasField("next"))
         before = self._current()
