@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from torch.nn import functional
 
@@ -49,8 +50,8 @@ class Built:
     """Of a model that pools."""
 
 
-def read_design(settings: Settings) -> Design:
-    folder = locate(settings.model_path, settings.revision, weights=False)
+def read_design(settings: Settings, folder: Path | None = None) -> Design:
+    folder = folder or locate(settings.model_path, settings.revision, weights=False)
     config = read_config(folder)
     family, purpose = family_of(config, settings.model_impl)
     causal, pooling = family in DECODERS, None

@@ -1,6 +1,7 @@
 """Models at URLs: on a web server, in Redis, and in a store of fsspec's."""
 
 import base64
+import json
 import os
 import shutil
 import threading
@@ -10,6 +11,7 @@ import torch
 from redis import Redis
 
 from radixmesh import remote
+from radixmesh.checkpoint import LOCATED
 from radixmesh.errors import StartupError
 from radixmesh.files import network
 from radixmesh.mesh.v1.weights_pb2 import Files, Version
@@ -17,7 +19,7 @@ from radixmesh.services.worker.building import read_design
 from radixmesh.services.worker.updates.sources import design_of, open_version
 from radixmesh.services.worker.weights import containers
 from radixmesh.services.worker.weights.sharding import lone_team
-from tests.families.tiny import case
+from tests.families.tiny import case, edit_config
 from tests.support.redis_server import RedisServer
 from tests.weights.helpers import (
     assert_same,
@@ -177,3 +179,12 @@ def test_an_update_with_a_wrong_password_spoils_no_later_one(plain):
             update(f"{server.url}?sig=wrong")
         assert "sig" not in str(raised.value)
         assert update(settings.model_path).identity == read(plain).scope.weights.identity
+
+
+def test_an_update_from_the_first_url_reads_its_config_again(plain, tmp_path, monkeypatch):
+    settings = settings_for(url := f"file://{shutil.copytree(plain, tmp_path / 'model')}")
+    monkeypatch.setenv(LOCATED, json.dumps({url: str(plain)}))
+    edit_config(tmp_path / "model", rms_norm_eps=0.25)
+    first, version = read_design(settings), Version(checkpoint=Files(path=url), load_format="auto")
+    assert first.config.raw["rms_norm_eps"] != 0.25
+    assert design_of(version, settings, first).config.raw["rms_norm_eps"] == 0.25

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixmesh import remote
 from radixmesh.errors import StartupError
-from radixmesh.files import LocalFolder
+from radixmesh.files import LocalFolder, layout, open_folder
 from radixmesh.mesh.v1.weights_pb2 import Files, Version
 from radixmesh.services.worker.building import Design, read_design
 from radixmesh.services.worker.group import Team
@@ -20,7 +20,9 @@ from radixmesh.settings import Settings
 
 
 def design_of(version: Version, settings: Settings, running: Design) -> Design:
-    design = read_design(_settings_of(version, settings))
+    # Not from the copy that was made at the start: the same URL may hold another config by now.
+    fresh = layout.mirror(open_folder(at)) if remote.is_url(at := version.checkpoint.path) else None
+    design = read_design(_settings_of(version, settings), fresh)
     for name in "architecture", "vocab_size", "hidden_size":
         if (new := getattr(design.config, name)) != (old := getattr(running.config, name)):
             raise StartupError(f"it is another model: its {name} is {new}, and this one's {old}")
