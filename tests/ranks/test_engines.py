@@ -181,3 +181,11 @@ def test_ranks_divide_adapters(crew, write, tmp_path, name, ep_size):
     flags = (mixing.LORA if plain else mixing.EXPERTS) | {"tp_size": 2, "ep_size": ep_size}
     [jobs] = crew.run(path, partial(mixing.mixed_trial, tmp_path), **flags)
     mixing.check(models, jobs)
+
+
+def test_replicas_of_attention_run_their_own_adapters(crew, write, tmp_path):
+    path, reference = write("qwen3_moe")
+    models, trial = mixing.write_three(reference, tmp_path), partial(mixing.mixed_trial, tmp_path)
+    shorter = partial(trial, lengths=(3, 7, 2, 11), steps=2)
+    for jobs in crew.run(path, trial, shorter, tp_size=2, **mixing.LORA):
+        mixing.check(models, jobs)
