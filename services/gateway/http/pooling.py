@@ -237,6 +237,7 @@ def _totals(results: Sequence[tuple[Request, object]]) -> Json:
     requests = [request for request, _ in results]
     return {
         "model": requests[0].model.name,
+        "metadata": {"weight_version": requests[0].model.version},
         "usage": usage(requests, (0, 0)),
         "timings": timings(requests),
     }
