@@ -14,6 +14,7 @@ import transformers
 from radixmesh.client import Client
 from radixmesh.v1 import inference_pb2, inference_pb2_grpc
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
+from tests.families.tiny import edit_config
 from tests.support.lora import write_adapter
 from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, wait_until
 from tests.support.redis_server import RedisServer
@@ -166,8 +167,7 @@ def test_aborts_reach_every_gateway(mesh, other, folders, pool):
 def test_a_failed_update_leaves_the_old_weights_serving(mesh, folders, check, tmp_path):
     assert update(mesh, folders["a"], "a")["success"]
     broken = shutil.copytree(folders["b"], tmp_path / "broken")
-    config = json.loads((broken / "config.json").read_text())
-    (broken / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    edit_config(broken, num_hidden_layers=3)
     for folder, complaint in (tmp_path / "none", "no folder"), (broken, "no tensor model.layers.2"):
         answer = update(mesh, folder, "b")
         assert (answer["success"], complaint in answer["message"]) == (False, True), answer
@@ -202,6 +202,26 @@ def test_what_would_not_be_done_is_refused(mesh, path, field, value):
 def test_updates_that_come_together_take_turns(mesh, folders, pool):
     answers = [pool.submit(update, mesh, folders[name], name) for name in "ab"]
     assert [each.result().get("weight_version") for each in answers] == ["a", "b"]
+
+
+def test_a_failure_is_told_though_the_next_update_has_begun(mesh, other, folders, pool, tmp_path):
+    """Its gateway may read the record only after another gateway has moved on."""
+    broken = shutil.copytree(folders["b"], tmp_path / "broken")
+    edit_config(broken, num_hidden_layers=3)
+    for salt in "12":  # One for each replica, so that neither can fail yet.
+        pool.submit(last_event, begin(other, cache_salt=salt))
+    failing = pool.submit(update, mesh, broken, "b")
+    wait_until(lambda: state(other)["updating_to"] == "b")
+    os.kill(gateway := mesh.pids()["gateway"], signal.SIGSTOP)
+    try:
+        send(other, "/abort_request", {"abort_all": True}).close()
+        body = {"model_path": folders["a"], "weight_version": "a"}
+        assert call(other, "/update_weights_from_disk", **body)["success"]
+    finally:
+        os.kill(gateway, signal.SIGCONT)
+    assert not failing.result()["success"]
+    scored = call(other, "/v1/score", query="a", items=["b"], label_token_ids=[5])
+    assert scored["metadata"] == {"weight_version": "a"}
 
 
 def test_a_replica_that_succeeded_goes_back_if_another_fails(mesh, folders, check, pool, tmp_path):

@@ -23,6 +23,7 @@ _MODES = "abort", "retract", "in_place"
 _FORMATS = get_args(get_type_hints(Settings)["load_format"])
 _PATH_CHARACTERS, _VERSION_CHARACTERS, _MOST_PATCHES = 1024, 128, 1024
 _PAUSE_SECONDS = 8
+_OVERTAKEN = "it failed, or another update has already replaced it: see the workers' logs"
 
 
 class Updates:
@@ -65,7 +66,10 @@ class Updates:
 
         await follower.change(begin)
         await self._until(lambda: follower.wanted.next != version)
-        error = follower.wanted.error
+        # Another gateway may have begun the next update, which clears the error.
+        held = follower.wanted.weights
+        succeeded = (held.id, held.name) == (version.id, version.name)
+        error = "" if succeeded else follower.wanted.error or _OVERTAKEN
         await self._until(lambda: follower.settled or follower.wanted.HasField("next"))
         if error:
             raise ApiError(Reason.UPDATE_FAILED, error)
