@@ -14,7 +14,7 @@ from typing import NoReturn
 import uvloop
 
 from radixmesh import startup, tracing
-from radixmesh.cli import logs, placement, siblings
+from radixmesh.cli import logs, placement
 from radixmesh.cli.lifeline import Lifeline
 from radixmesh.cli.probes import Probes
 from radixmesh.errors import StartupError
@@ -68,6 +68,8 @@ def _load(service: Service, settings: Settings) -> placement.Serve:
 
 async def _serve_rank(lifeline: Lifeline | None, settings: Settings) -> None:
     """It must not return an error to an interpreter that would wait for a thread in an exchange."""
+    from radixmesh.cli import siblings  # Only a worker's image has what it needs.
+
     try:
         await siblings.serve_with_siblings(partial(_load, "worker", settings), settings)
     except (StartupError, RankLostError) as error:

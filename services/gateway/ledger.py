@@ -1,5 +1,6 @@
 """The sequences that a replica owes us, and their recovery. No I/O."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -11,6 +12,8 @@ from radixmesh.services.gateway.errors import ApiError, Reason
 from radixmesh.services.gateway.generation import Generation
 from radixmesh.services.gateway.output import Finish
 from radixmesh.services.gateway.tally import tally
+
+log = logging.getLogger(__name__)
 
 _REFUSALS = {
     scheduler_pb2.END_REASON_DEADLINE: Reason.DEADLINE_EXCEEDED,
@@ -187,7 +190,10 @@ def _end(generation: Generation, chunk: TextChunk) -> None:
         case scheduler_pb2.END_REASON_STOP_STRING:
             generation.finish(Finish("stop", chunk.stop_string))
         case scheduler_pb2.END_REASON_ADAPTER_FAILED:
-            message = f"cannot use the adapter {generation.request.model.name!r}: {ended.message}"
+            # The cause may name a path, which is not a tenant's to know.
+            name = generation.request.model.name
+            log.warning("cannot use the adapter %r: %r", name, ended.message)
+            message = f"cannot use the adapter {name!r}: its files have changed or gone"
             generation.fail(ApiError(Reason.ADAPTER_UNREADABLE, message))
         case other:
             reason = _REFUSALS.get(other, Reason.INTERNAL)

@@ -216,6 +216,7 @@ def test_an_adapter_whose_files_changed_runs_where_it_is_held_and_then_nowhere(
         with pytest.raises(RadixmeshError, match=r"'changing'.*have changed") as failure:
             client.generate([1], adapter="changing")
         assert failure.value.code == "adapter_unreadable"
+        assert str(tmp_path) not in str(failure.value)
         load(mesh, "changing", tmp_path)
         assert outputs("changing") == outputs("loaded") != outputs("given")
 

@@ -74,7 +74,10 @@ def test_every_route_needs_a_key_but_health_and_admin_routes_need_more(gateway):
     assert routes > {"/health", "/flush_cache", "/v1alpha/drain"}
     health = {"/health", "/health_generate", "/live", "/ready"}
     admin = {"/flush_cache", "/server_info", "/get_server_info", "/metrics"}
-    admin |= {"/start_profile", "/stop_profile"}
+    admin |= {"/start_profile", "/stop_profile", "/load_lora_adapter", "/unload_lora_adapter"}
+    admin |= {"/update_weights_from_disk", "/update_weights_from_tensor", "/update_weight_version"}
+    admin |= {"/pause_generation", "/continue_generation"}
+    admin |= {"/release_memory_occupation", "/resume_memory_occupation"}
     for route in routes | {"/generate", "/open_session", "/flush_cache/", "/%66lush_cache"}:
         status, headers, body = http(gateway, route)
         if route in health:

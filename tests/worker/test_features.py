@@ -127,7 +127,7 @@ def test_a_long_prompt_is_scored_in_slices(model, start, monkeypatch):
     replica = start(max_total_tokens=2048, chunked_prefill_size=1024)
     backend, rows = replica.engine.backend, []
     real = backend.logits
-    monkeypatch.setattr(backend, "logits", lambda hidden: rows.append(len(hidden)) or real(hidden))
+    monkeypatch.setattr(backend, "logits", lambda x, *rest: rows.append(len(x)) or real(x, *rest))
     for answer in replica.run(
         order(prompt_of(70), prompt_logprobs_start=1, top_logprobs=2, chosen_ids=[3]),
         order(prompt_of(1900), prompt_logprobs_start=1),
