@@ -193,7 +193,8 @@ def _end(generation: Generation, chunk: TextChunk) -> None:
             # The cause may name a path, which is not a tenant's to know.
             name = generation.request.model.name
             log.warning("cannot use the adapter %r: %r", name, ended.message)
-            message = f"cannot use the adapter {name!r}: its files have changed or gone"
+            cause = "its files have changed or gone, or the replica takes no adapters"
+            message = f"cannot use the adapter {name!r}: {cause}"
             generation.fail(ApiError(Reason.ADAPTER_UNREADABLE, message))
         case other:
             reason = _REFUSALS.get(other, Reason.INTERNAL)
