@@ -107,10 +107,15 @@ def replicas(mesh):
 
 
 def kill(mesh, service, count=1):
-    pids = [each["pid"] for each in mesh.status()["members"] if each["service"] == service]
-    for pid in pids[:count]:
+    def listed():
+        return [each["pid"] for each in mesh.status()["members"] if each["service"] == service]
+
+    # After Redis has restarted, each service is missing until it next renews its lease.
+    wait_until(lambda: len(listed()) >= count)
+    pids = listed()[:count]
+    for pid in pids:
         os.kill(pid, signal.SIGKILL)
-    return set(pids[:count])
+    return set(pids)
 
 
 def test_running_requests_finish_first_and_no_cache_is_reused(mesh, other, folders, check, pool):
