@@ -75,9 +75,11 @@ class NetworkFolder(Folder):
         try:
             for _ in requests:
                 if error := outcomes.get(timeout=PATIENCE_SECONDS):
+                    if isinstance(error, TimeoutError):  # A socket has the same limit as we do.
+                        raise error
                     cause = str(error).strip().partition("\n")[0] or type(error).__name__
                     raise FileError(f"cannot {what}: {remote.scrub(cause, self.url)}")
-        except queue.Empty:
+        except (queue.Empty, TimeoutError):
             raise FileError(f"cannot {what}: no answer for {PATIENCE_SECONDS:g} s") from None
         finally:
             waiting.clear()
