@@ -26,6 +26,7 @@ from radixmesh.kernels.launch import (
     OVERLAP,
     PROCESSORS,
     await_inputs,
+    block_of,
     let_next_start,
     prefetch,
 )
@@ -384,17 +385,13 @@ def shape_of(out: Tensor, cache: Tensor, work: Work) -> tuple[int, ...]:
     return work.page_table.stride(0), kv_heads, out.shape[1] // size // kv_heads, size, page_size
 
 
-def _block_d(size: int) -> int:
-    return int(max(triton.next_power_of_2(size), 16))
-
-
 def attend_wide(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rule) -> None:
     head = cache.shape[-1], out.itemsize
     block, stages = (64, 5 if HOPPER else 3) if _small(*head) else (32, 2)
     _wide[(PROCESSORS,)](
         *(out, qkv, cache, work.page_table, work.wide, work.num_wide, work.positions),
         *(work.first_parts, work.parts, work.weights, *rule.arguments()),
-        *(*shape_of(out, cache, work), _block_d(head[0]), block, tile_rows(*head)),
+        *(*shape_of(out, cache, work), block_of(head[0]), block, tile_rows(*head)),
         num_warps=8 if tile_rows(*head) == 128 else 4,
         num_stages=stages,
         **OVERLAP,
@@ -410,13 +407,13 @@ def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rul
     """Launched right after any wide items, it runs beside them and then merges their parts."""
     _, _, kv_heads, _, size = cache.shape
     queries = out.shape[1] // size // kv_heads * work.narrow_rows
-    block_g = max(triton.next_power_of_2(queries), 16)
+    block_g = block_of(queries)
     block_n, warps = 64 if _small(size, out.itemsize) else 32, 4
     if cache.itemsize == 1:  # Widening takes registers, and a warp by itself waits for no other.
-        block_n, warps = 32, min(triton.cdiv(block_g * _block_d(size) * out.itemsize, 4096), 4)
+        block_n, warps = 32, min(triton.cdiv(block_g * block_of(size) * out.itemsize, 4096), 4)
     _narrow[kv_heads, len(work.narrow)](
         *(out, qkv, cache, work.page_table, work.narrow, work.parts, work.weights, work.arrivals),
-        *(work.positions, *rule.arguments(), *shape_of(out, cache, work), _block_d(size)),
+        *(work.positions, *rule.arguments(), *shape_of(out, cache, work), block_of(size)),
         *(block_n, block_g, work.has_wide, work.narrow_rows > 1),
         num_warps=warps,
         num_stages=2,

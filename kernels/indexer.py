@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from radixmesh.kernels.attention import Work
-from radixmesh.kernels.latent import angles_at, block_of, cells_of, store_turned
-from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.latent import angles_at, cells_of, store_turned
+from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs, block_of
 
 
 @triton.jit

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, Work, fold, job_of_turn, num_turns
-from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.launch import OVERLAP, PROCESSORS, await_inputs, block_of
 from radixmesh.kernels.rotary import finite
 
 PART_BITS = 10
@@ -33,10 +33,6 @@ class Keys(NamedTuple):
     scale: float
     chosen: bool = False
     """Each row has keys of its own, so that no item has more than one."""
-
-
-def block_of(size: int) -> int:
-    return int(max(triton.next_power_of_2(size), 16))
 
 
 @triton.jit

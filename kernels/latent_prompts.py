@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from radixmesh.kernels.attention import ITEM_WORDS, NO_PEAK, fold, job_of_turn, num_turns
-from radixmesh.kernels.latent import Keys, block_of, cells_of
-from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs
+from radixmesh.kernels.latent import Keys, cells_of
+from radixmesh.kernels.launch import HOPPER, OVERLAP, PROCESSORS, await_inputs, block_of
 
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
 

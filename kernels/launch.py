@@ -16,6 +16,11 @@ OVERLAP = {"launch_pdl": True} if GENERATION >= 9 else {}
 _OVERLAPS = tl.constexpr(bool(OVERLAP))
 
 
+def block_of(size: int) -> int:
+    """The least side of a tile that holds `size` and that `tl.dot` takes."""
+    return int(max(triton.next_power_of_2(size), 16))
+
+
 @triton.jit
 def await_inputs():
     """Wait for the kernels before this one, and let the next one start.

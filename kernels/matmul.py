@@ -14,6 +14,7 @@ from radixmesh.kernels.launch import (
     OVERLAP,
     PROCESSORS,
     await_inputs,
+    block_of,
     prefetch,
 )
 from radixmesh.kernels.rowwise import gate_pairs
@@ -127,7 +128,7 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
     for tiling in _SMALLEST_FIRST:
         tiles = triton.cdiv(rows, tiling.m) * triton.cdiv(n, tiling.n)
         if tiles <= PROCESSORS and rows * n * k <= 2**31:
-            m = min(max(triton.next_power_of_2(rows), 16), tiling.m)
+            m = min(block_of(rows), tiling.m)
             return tiling._replace(m=m, parts=_parts(tiles) if in_parts else 1)
     return None
 
@@ -153,7 +154,7 @@ def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling
     if rows > 192 or (rows > 128 and not gated and (k < 2 * n if in_parts else tiles > PROCESSORS)):
         return None
     m = max(1 << rows.bit_length() - 1, 16)
-    more = max(triton.next_power_of_2(rows - m), 16) if rows > m else 0
+    more = block_of(rows - m) if rows > m else 0
     m, more = (2 * m, 0) if more == m else (m, more)
     if tiles <= PROCESSORS:
         room, block_n = _SHARED_BYTES, 64

@@ -17,6 +17,7 @@ from radixmesh.kernels.launch import (
     OVERLAP,
     PROCESSORS,
     await_inputs,
+    block_of,
     prefetch,
 )
 from radixmesh.kernels.mixtures import Activation, Routes
@@ -137,7 +138,7 @@ def _matmul(
 def choose_tiling(rows: int, weight: Packed, x: Tensor | Rounded) -> Tiling:
     """As measured on Hopper. `rows` meet each matrix. Experts get no parts."""
     size = 1 if isinstance(x, Rounded) else x.itemsize
-    m = min(max(triton.next_power_of_2(rows), 16), 128 if HOPPER else 64)
+    m = min(block_of(rows), 128 if HOPPER else 64)
     if size == 4:
         return Tiling(min(m, 32), 64, 32, 4, 2)
     k = gcd(weight.group, 128) if size == 1 and weight.scales.shape[-1] > 1 else 128

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.launch import OVERLAP, await_inputs, block_of
 from radixmesh.kernels.spans import Spans, is_single, read_span
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -37,7 +37,7 @@ class Operands(NamedTuple):
             "SIZE": size,
             "GROUPS": (self.qkv.shape[1] - heads * size) // (2 * key_size),
             "KEY": key_size,
-            "KEY_BLOCK": max(triton.next_power_of_2(key_size), 16),
+            "KEY_BLOCK": block_of(key_size),
             "BY_COLUMN": self.shifts.shape[1] > 1,
         }
 
