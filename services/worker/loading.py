@@ -19,7 +19,7 @@ from radixmesh.services.worker.caches import allocate, keep_in_fp8
 from radixmesh.services.worker.capacity import decoder_capacity, encoder_capacity
 from radixmesh.services.worker.config import ModelConfig
 from radixmesh.services.worker.dump import DumpingBackend
-from radixmesh.services.worker.engine import Engine
+from radixmesh.services.worker.engine import Engine, Runner
 from radixmesh.services.worker.generation import Generator
 from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.guides.library import Library
@@ -104,16 +104,16 @@ def _load_decoder(settings: Settings, built: Built) -> Engine:
     backend = _backend(settings, uses_kernels, model, pool)
     if settings.debug_tensor_dump_output_folder:
         backend = DumpingBackend(backend, model, capacity.num_slots, not head, settings)
+    runner: Runner
     if head:
-        return Engine(
-            Pooler(backend, head, capacity.num_slots), info, capacity, None, states, adapters
-        )
-    generator = Generator(backend, capacity.num_slots, config.vocab_size, device)
-    if team.replica.rank:
-        return Engine(generator, info, capacity, None, states, adapters)
-    with phase("load vocabulary"):
-        guides = Guides(Library(settings, info), info, capacity)
-    return Engine(generator, info, capacity, guides, states, adapters)
+        runner = Pooler(backend, head, capacity.num_slots)
+    else:
+        runner = Generator(backend, capacity.num_slots, config.vocab_size, device)
+    guides = None
+    if not (head or team.replica.rank):
+        with phase("load vocabulary"):
+            guides = Guides(Library(settings, info), info, capacity)
+    return Engine(runner, info, capacity, guides, states, adapters)
 
 
 def _backend(settings: Settings, uses_kernels: bool, model: Model, pool: Pool) -> Backend:
