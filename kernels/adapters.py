@@ -258,4 +258,5 @@ def expand(
 
 def _layout(factors: Factors) -> tuple[object, ...]:
     a, used = factors.a, factors.used
-    return used, used.stride(0), a.stride(1), factors.expert_size, *a.shape[1:3]
+    image = a.stride(0) // a.shape[1]  # A view gives a side of length 1 any stride.
+    return used, used.stride(0), image, factors.expert_size, *a.shape[1:3]
