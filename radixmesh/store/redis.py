@@ -1,6 +1,8 @@
 """The store in Redis. A key is a hash of its value and version, and all leases share one hash."""
 
 import asyncio
+import logging
+from contextlib import suppress
 from itertools import chain
 from math import ceil
 from typing import Any
@@ -22,6 +24,8 @@ from radixmesh.store.base import (
     StoreError,
     new_version,
 )
+
+log = logging.getLogger(__name__)
 
 _KEY = f"radixmesh:v{LAYOUT}:key:"
 _LEASES = f"radixmesh:v{LAYOUT}:leases"
@@ -116,7 +120,7 @@ class RedisStore(Store):
             pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise StartupError(f"--redis-url cannot be used: {error}") from error
-        self._client = Redis.from_pool(pool)
+        self._client, self._has_written = Redis.from_pool(pool), False
 
     async def get(self, key: str) -> Entry | None:
         value, version = await self._call("HMGET", _KEY + key, "value", "version")
@@ -137,6 +141,9 @@ class RedisStore(Store):
         outcome = await self._call("EVAL", _PUT, *_keys(key, owner), value, version, *terms, *sizes)
         if outcome != b"stored":
             raise ConflictError(key) if outcome == b"conflict" else QuotaError(owner)
+        if not self._has_written:
+            self._has_written = True
+            await self._warn_if_evicting()
         return version
 
     async def touch(self, key: str, seconds: float, owner: str = "") -> bool:
@@ -152,6 +159,13 @@ class RedisStore(Store):
 
     async def close(self) -> None:
         await self._client.aclose()
+
+    async def _warn_if_evicting(self) -> None:
+        with suppress(StoreError):  # An ACL may forbid it.
+            memory = await self._call("INFO", "memory")
+            policy = memory.get("maxmemory_policy", "noeviction")
+            if memory.get("maxmemory") and policy != "noeviction":
+                log.warning("when full, Redis will drop sessions (%s): use noeviction", policy)
 
     async def _call(self, *command: object) -> Any:
         # In a task of its own: the client's `wait_for` can swallow a cancellation in Python 3.11.

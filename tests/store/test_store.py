@@ -272,6 +272,20 @@ def test_a_full_redis_still_takes_leases():
             assert await store.lease({}, 60) == {"new": b"member"}
 
 
+def test_an_evicting_redis_is_warned_of_once(caplog):
+    with RedisServer() as redis, Redis(port=redis.port) as admin:
+        for most, policy in (1 << 30, "noeviction"), (0, "allkeys-lru"), (1 << 30, "volatile-lru"):
+            admin.config_set("maxmemory", most, "maxmemory-policy", policy)
+
+            @using(Settings(redis_url=redis.url))
+            async def _(store):
+                await store.put("one", b"")
+                await store.put("two", b"")
+
+    [warning] = [each for each in caplog.messages if "noeviction" in each]
+    assert "volatile-lru" in warning
+
+
 def test_a_full_file_refuses_writes_until_something_is_deleted_or_expires(tmp_path, monkeypatch):
     monkeypatch.setattr("radixmesh.store.sqlite.MOST_BYTES", 1 << 20)
     value = bytes(600_000)
