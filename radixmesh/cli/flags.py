@@ -121,6 +121,13 @@ def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> No
     _add_flags(parser, own)
 
 
+def is_switch(flag: str) -> bool:
+    """Whether `serve` knows it, as ours or as SGLang's, and it needs no value."""
+    _add_flags(parser := argparse.ArgumentParser(), flags_of(None))
+    action = parser._option_string_actions.get(flag)
+    return action is not None and action.nargs is not None
+
+
 def add_some(parser: argparse.ArgumentParser, *names: str) -> None:
     _add_flags(parser, (each for each in flags_of(None) if each[0].name in names))
 

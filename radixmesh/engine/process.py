@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from radixmesh import remote
+from radixmesh.cli.flags import is_switch
 from radixmesh.cli.security import from_environment
 from radixmesh.errors import CommandError, StartupError
 from radixmesh.settings import SECRETS
@@ -132,7 +133,7 @@ def free_ports(count: int) -> list[int]:
 def _spell(flags: Mapping[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, bool):
+        if value is True or (value is False and is_switch(flag)):
             yield from [flag] * value
         elif isinstance(value, list | tuple):
             yield from [flag, *map(_word, value)] if value else []
