@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixmesh.kernels.gates import Gate
-from radixmesh.kernels.launch import OVERLAP, await_inputs
+from radixmesh.kernels.launch import OVERLAP, await_inputs, let_next_start
 from radixmesh.kernels.rowwise import gate_pairs
 
 
@@ -25,6 +25,8 @@ def _matvec(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
+    if ADD:  # The next product is larger, and its weights should travel sooner too.
+        let_next_start()
     # A program holds whole rows of the weight, and reads them while the kernel before still runs.
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)[None, :]
