@@ -92,7 +92,7 @@ def _narrow(
     if SEVERAL:
         num_narrow, count = num_narrow & 0xFFFF, 1 + (num_narrow >> 16)
     source = cache + head * PAGE * SIZE, page_table + slot * table_stride
-    if end > 0:
+    if not AFTER_WIDE and end > 0:
         # The first keys and values travel while the kernel before this one ends.
         line = tl.arange(0, 128)
         LINE: tl.constexpr = 128 if cache.dtype.element_ty.is_fp8() else 64
@@ -207,7 +207,10 @@ def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rul
     queries = out.shape[1] // size // kv_heads * work.narrow_rows
     block_g = block_of(queries)
     block_n, warps = 64 if is_small(size, out.itemsize) else 32, 4
-    if cache.itemsize == 1:  # Widening takes registers, and a warp by itself waits for no other.
+    # A warp by itself waits for no other. That pays if widening takes registers, or with many
+    # items. Larger steps are mostly prompts.
+    crowded = 128 <= len(out) <= 512 and out.itemsize == 2 and size <= 128 and not work.split
+    if cache.itemsize == 1 or (crowded and work.narrow_rows == 1):
         block_n, warps = 32, min(triton.cdiv(block_g * block_of(size) * out.itemsize, 4096), 4)
     if work.split:
         block_n = fixed_block(cache, out.itemsize)
