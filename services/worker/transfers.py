@@ -13,6 +13,9 @@ from radixmesh.mesh.v1.worker_pb2 import Result
 Delivery = Callable[[Result], None]
 """Adds to a step's result. It is called once the step has ended, so it may read downloads."""
 
+_INLINE_BYTES = 64 << 10
+"""CUDA takes so much from any host memory at once, without waiting for the device."""
+
 
 def stage(values: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     """A host copy to send to `device`. torch keeps pinned memory from reuse until that has run."""
@@ -32,4 +35,6 @@ def download(tensor: Tensor) -> Tensor:
 
 def copy_into(fixed: Tensor, words: Ints) -> None:
     """To the start of a tensor that CUDA graphs read."""
-    fixed[: len(words)].copy_(stage(words, fixed.device, torch.int32), non_blocking=True)
+    inline = words.nbytes <= _INLINE_BYTES
+    source = torch.from_numpy(words) if inline else stage(words, fixed.device, torch.int32)
+    fixed[: len(words)].copy_(source, non_blocking=True)
