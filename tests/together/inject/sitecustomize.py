@@ -7,12 +7,16 @@ import sys
 import time
 
 if "worker" in sys.orig_argv:
+    import torch
+
     from radixmesh.services.worker.slots import Slots
     from radixmesh.services.worker.speculation.prices import Prices
     from tests.support.drafting import Free
 
+    PAUSE = 0.025 if torch.cuda.device_count() else 0.003
+
     def slowly(*arguments, apply=Slots.apply):
-        time.sleep(0.003)
+        time.sleep(PAUSE)
         return apply(*arguments)
 
     Prices.choose, Slots.apply = Free.choose, slowly
