@@ -122,7 +122,7 @@ def add_settings(parser: argparse.ArgumentParser, service: Service | None) -> No
 
 
 def is_switch(flag: str) -> bool:
-    """Whether `serve` knows it, as ours or as SGLang's, and it needs no value."""
+    """Whether `serve` knows it, as ours or as SGLang's, and it is no flag of one value."""
     _add_flags(parser := argparse.ArgumentParser(), flags_of(None))
     action = parser._option_string_actions.get(flag)
     return action is not None and action.nargs is not None

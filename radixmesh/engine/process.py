@@ -133,7 +133,9 @@ def free_ports(count: int) -> list[int]:
 def _spell(flags: Mapping[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
-        if value is True or (value is False and is_switch(flag)):
+        if value is False and not is_switch(flag):
+            raise StartupError(f"{name} cannot be False: {flag} is no switch of `radixmesh serve`")
+        if isinstance(value, bool):
             yield from [flag] * value
         elif isinstance(value, list | tuple):
             yield from [flag, *map(_word, value)] if value else []

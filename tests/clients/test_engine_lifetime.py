@@ -138,6 +138,7 @@ def test_a_shutdown_ends_the_calls_that_run_and_then_every_process(tinier, runni
         ({"model_path": "/no/such/folder"}, "no folder /no/such/folder"),
         ({"model_path": ".", "enable_telepathy": True}, "--enable-telepathy"),
         ({"model_path": ".", "enable_lora": False, "enable_lara": False}, "--enable-lara"),
+        ({"model_path": ".", "served_model_name": False}, "served_model_name cannot be False"),
         ({"model_path": ".", "page_size": 3}, "--page-size"),
     ],
 )
