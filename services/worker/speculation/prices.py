@@ -9,7 +9,7 @@ _RUNGS = sorted({(base << power) - 1 for base in (2, 3) for power in range(16)})
 
 LEAST_CHANCE = 0.03
 _LEAST_GAIN = 1.05
-_WAIT_SECONDS = 0.0004
+_WAIT_SECONDS = 0.0005
 """A GPU idles for about this long around a step with drafts, which cannot be launched ahead."""
 
 _PLAIN_EVERY = 64
