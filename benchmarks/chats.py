@@ -4,7 +4,6 @@ Run it as `python -m benchmarks.chats`. It needs no model, and its figures are c
 """
 
 import asyncio
-import json
 import random
 import statistics
 import urllib.request
@@ -48,8 +47,7 @@ async def hit_rate(mesh: Mesh, chats: int, at_once: int, asking: int, system_tok
 
 def counters(mesh: Mesh) -> Any:
     urllib.request.urlopen(f"{mesh.url}/flush_cache?timeout=10").close()
-    with urllib.request.urlopen(f"{mesh.url}/server_info") as response:
-        return json.load(response)["internal_states"]
+    return mesh.server_info()["internal_states"]
 
 
 def serve(replicas: int) -> Mesh:

@@ -128,8 +128,7 @@ def main() -> None:
 
     results = []
     with Mesh(options.model, "--device", "cpu", *flags) as mesh:
-        with request.urlopen(f"{mesh.url}/server_info") as response:
-            dtype = json.load(response)["dtype"]
+        dtype = mesh.server_info()["dtype"]
         report = {
             "torch": torch.__version__,
             "instructions": torch.backends.cpu.get_cpu_capability(),

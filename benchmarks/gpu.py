@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from urllib.request import urlopen
 
 import psutil
 import torch
@@ -56,8 +55,7 @@ def measure(options: argparse.Namespace, flags: list[str]) -> bool:
         report: suite.Result = {"start_seconds": time.monotonic() - began}
         sizes = {name: psutil.Process(pid).memory_info().rss for name, pid in mesh.pids().items()}
         report["resident_mb"] = {name: round(size / 1e6) for name, size in sizes.items()}
-        with urlopen(f"{mesh.url}/server_info") as response:
-            kv_tokens = report["kv_tokens"] = json.load(response)["max_total_num_tokens"]
+        kv_tokens = report["kv_tokens"] = mesh.server_info()["max_total_num_tokens"]
         try:
             results = suite.run(mesh.url, options.workloads, **run)
             if "W4" in options.workloads:

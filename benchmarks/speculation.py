@@ -8,13 +8,11 @@ lone request's steps with four drafts and with none, and W1 to compare with `ben
 """
 
 import argparse
-import json
 import os
 import random
 import time
 from pathlib import Path
 from statistics import median
-from urllib.request import urlopen
 
 from benchmarks.gpu import show
 from benchmarks.wrong_drafts.sitecustomize import MARK
@@ -99,9 +97,8 @@ def text(options: argparse.Namespace, flags: list[str]) -> None:
             )
 
 
-def idle_seconds(url: str) -> float:
-    with urlopen(f"{url}/server_info") as response:
-        return float(json.load(response)["internal_states"][0].get("device_idle_seconds", 0))
+def idle_seconds(mesh: Mesh) -> float:
+    return float(mesh.server_info()["internal_states"][0].get("device_idle_seconds", 0))
 
 
 def cost(options: argparse.Namespace, flags: list[str]) -> None:
@@ -113,14 +110,14 @@ def cost(options: argparse.Namespace, flags: list[str]) -> None:
         for seed in range(options.repeats):
             prompt = random.Random(seed).choices(range(10_000), k=127)
             for first, times in steps.items():
-                before = idle_seconds(mesh.url)
+                before = idle_seconds(mesh)
                 result = client.generate(
                     [first, *prompt], max_tokens=256, temperature=1, seed=seed, ignore_eos=True
                 )
                 times.append(1e3 * result.timings.decode_seconds / (255 - result.usage.accepted))
                 print(
                     f"{result.usage.drafted / 255:.2f} drafts a step: {times[-1]:.3f} ms, of which "
-                    f"{1e3 * (idle_seconds(mesh.url) - before) / 255:.3f} pass before its launch"
+                    f"{1e3 * (idle_seconds(mesh) - before) / 255:.3f} pass before its launch"
                 )
         print(f"four drafts cost {median(steps[MARK]) / median(steps[0]):.3f} plain steps")
         suite.run(mesh.url, options.workloads, repeats=options.repeats, on_result=show)

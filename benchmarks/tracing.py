@@ -77,7 +77,7 @@ def check_profile(mesh: Mesh) -> dict:
     stopped = time.monotonic()
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     kinds = Counter(each.get("cat") for each in events)
-    on_gpu = json.load(urllib.request.urlopen(f"{mesh.url}/server_info"))["device"] == "cuda"
+    on_gpu = mesh.server_info()["device"] == "cuda"
     undisturbed = mesh.pids() == pids and "lost the worker" not in mesh.log()
     return {
         "start_seconds": started - began,

@@ -109,6 +109,10 @@ class Mesh:
     def status(self):
         return status_of(self.url)
 
+    def server_info(self):
+        with urllib.request.urlopen(f"{self.url}/server_info") as response:
+            return json.load(response)
+
     def log(self):
         """All that the supervisor and its services have written."""
         return self._log.read_text(errors="replace") if self._log.exists() else self._last_log
