@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from radixmesh import remote
-from radixmesh.cli.flags import is_switch
+from radixmesh.cli.flags import is_switch, spell
 from radixmesh.cli.security import from_environment
 from radixmesh.errors import CommandError, StartupError
 from radixmesh.settings import SECRETS
@@ -132,7 +132,7 @@ def free_ports(count: int) -> list[int]:
 
 def _spell(flags: Mapping[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
-        flag = "--" + name.replace("_", "-")
+        flag = spell(name)
         if value is False and not is_switch(flag):
             raise StartupError(f"{name} cannot be False: {flag} is no switch of `radixmesh serve`")
         if isinstance(value, bool):
