@@ -22,6 +22,7 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
         (64, 3, 16, PROMPTS + SHARING, False, {}),
         (80, 7, 4, PROMPTS, False, {}),
         (128, 2, 64, [*PROMPTS, *SHARING, (0, 190, 400)], False, {}),
+        (128, 4, 256, PROMPTS, False, {}),
         (128, 4, 256, [*PROMPTS, *SHARING, (0, 9, 3)], False, {}),
         (256, 2, 32, [*SHARING, (0, 50, 90)], False, {"cap": 2.0}),
         (64, 4, 16, PROMPTS + SHARING, False, {"cap": 3.0, "sinks": True}),
