@@ -18,6 +18,7 @@ from statistics import median
 from benchmarks.steps import plans_of, run
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.speculation.speculator import Speculator
 from radixmesh.settings import Settings
 from tests.support.drafting import always_draft
 from tests.support.replica import Replica, order
@@ -35,7 +36,7 @@ def rounds(plain: Engine, engine: Engine, batch: int, depth: int, length: int) -
     orders = [order(prompt, 40 + 20 * depth, temperature=1e4) for prompt in prompts]
     answers = Replica("", plain).run(*orders)
     texts = {(*one[:4],): one + answer.tokens for one, answer in zip(prompts, answers, strict=True)}
-    drafter, marks = always_draft(engine).speculator.drafter, []
+    drafter, marks = always_draft(engine).feature(Speculator).drafter, []
 
     def grade(story, most):
         story.rates = [1] * depth + [0]

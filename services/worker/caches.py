@@ -10,7 +10,10 @@ from torch import Tensor
 
 from radixmesh.errors import StartupError
 from radixmesh.mesh.v1.common_pb2 import Capacity
+from radixmesh.mesh.v1.worker_pb2 import Plan
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.layers import Cache
+from radixmesh.services.worker.slots import Step
 from radixmesh.services.worker.transfers import upload
 
 
@@ -30,13 +33,17 @@ def keep_in_fp8(caches: list[Cache], by_gpu_kernels: bool) -> None:
         cache.dtype = torch.float8_e4m3fn
 
 
-class StatePool:
+class StatePool(Feature):
     """Equal states of all layers are one tensor, so that one launch makes a step's copies."""
 
     def __init__(self, stacks: list[Tensor], uses_kernels: bool) -> None:
         self._stacks, self._uses_kernels = stacks, uses_kernels
         # No request is to wait for the kernel to compile.
         self.copy([(0, 0)])
+
+    def load(self, plan: Plan, step: Step) -> None:
+        if step.state_copies:
+            self.copy(step.state_copies)
 
     def copy(self, pairs: Sequence[Sequence[int]]) -> None:
         """Each pair is (from, to), and sees the ones before it."""

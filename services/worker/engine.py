@@ -4,8 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -13,14 +13,11 @@ from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.weights_pb2 import Holding
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan, Preparation, Prepared, Result
 from radixmesh.services.worker.backends import Trunk
-from radixmesh.services.worker.caches import StatePool
+from radixmesh.services.worker.feature import Feature, Preparer
 from radixmesh.services.worker.generation import Generator
-from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.services.worker.guides.turn import Turn
-from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.services.worker.ranks.relay import Followers
 from radixmesh.services.worker.slots import NO_JUMPS, Jumps, Slots, Step
-from radixmesh.services.worker.speculation.speculator import Speculator
 from radixmesh.services.worker.transfers import Delivery
 from radixmesh.services.worker.updates.keeper import Keeper
 
@@ -29,6 +26,8 @@ UNANSWERED = 2**64 - 1
 
 _MEDIA_TOKENS = 4
 """Of a step's time limit, an encoded token is given as much as so many others."""
+
+_Kind = TypeVar("_Kind", bound=Feature)
 
 
 class _Mark:
@@ -60,32 +59,6 @@ class Runner(Protocol):
     def run(self, step: Step) -> list[Delivery]: ...
 
 
-class Preparer(Protocol):
-    """Makes things ready beside the steps, and keeps them for an epoch at most."""
-
-    def prepare(self, preparation: Preparation) -> Prepared | Future[Prepared]: ...
-
-    def forget(self, ids: Sequence[int]) -> None:
-        """Other preparers' may be among them."""
-
-    def reset(self) -> None: ...
-
-
-@dataclass
-class Features:
-    """What only some engines have."""
-
-    preparers: dict[str, Preparer] = field(default_factory=dict)
-    """By the field of `Preparation` that each reads."""
-    loaders: list[Callable[[Plan], Delivery | None]] = field(default_factory=list)
-    """Each puts on the device, before a step's trunk, what the plan asks for."""
-    states: StatePool | None = None
-    guides: Guides | None = None
-    speculator: Speculator | None = None
-    mover: Mover | None = None
-    followers: Followers | None = None
-
-
 @dataclass
 class _Flight:
     """A launched step."""
@@ -110,13 +83,11 @@ class Engine:
         info: ModelInfo,
         capacity: Capacity,
         keeper: Keeper,
-        features: Features,
+        features: Sequence[Feature] = (),
+        followers: Followers | None = None,
     ) -> None:
-        self.keeper = keeper
-        self.preparers, self._loaders = features.preparers, features.loaders
-        self._states, self.guides = features.states, features.guides
-        self.speculator, self.mover = features.speculator, features.mover
-        self.followers = features.followers
+        self.keeper, self._features, self.followers = keeper, features, followers
+        self._preparers = [each for each in features if isinstance(each, Preparer)]
         self.unfinished: tuple[_Flight, Turn, Callable[[], list[Delivery]]] | None = None
         """A step whose head waits for `finish`. No other may be launched before."""
         self.info, self.capacity, self.backend = info, capacity, runner.backend
@@ -129,6 +100,9 @@ class Engine:
     @property
     def in_flight(self) -> int:
         return len(self._flights) + bool(self.unfinished)
+
+    def feature(self, kind: type[_Kind]) -> _Kind | None:
+        return next((each for each in self._features if isinstance(each, kind)), None)
 
     def oldest(self) -> tuple[object, int] | None:
         """What marks the step that the device is on, and its count of tokens."""
@@ -143,12 +117,8 @@ class Engine:
             self.finish()
             self._flights.clear()
         self.unfinished = None
-        if self.mover:
-            self.mover.drain()
-        for preparer in self.preparers.values():
-            preparer.reset()
-        if self.speculator:
-            self.speculator.reset()
+        for feature in self._features:
+            feature.reset()
 
     def discard_results(self) -> None:
         """On a rank that follows. Its epoch goes on, and so does what it has lent."""
@@ -162,50 +132,45 @@ class Engine:
         self.keeper.hold(wanted)
 
     def prepare(self, preparation: Preparation) -> Prepared | Future[Prepared]:
-        for name, preparer in self.preparers.items():
-            if preparation.HasField(name):  # type: ignore[arg-type]
+        for preparer in self._preparers:
+            if preparation.HasField(preparer.reads):  # type: ignore[arg-type]
                 return preparer.prepare(preparation)
         return Prepared(id=preparation.id, error="the worker was not started for that")
 
     def forget(self, ids: Sequence[int]) -> None:
-        for preparer in self.preparers.values():
+        for preparer in self._preparers:
             preparer.forget(ids)
 
     def needs_results(self, plan: Plan) -> bool:
         """Whether all steps in flight must be collected before this plan is launched."""
-        return bool(self.speculator and plan.spans and self.speculator.needs_results(plan))
+        return any(feature.needs_results(plan) for feature in self._features)
 
     @torch.inference_mode()
     def launch(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> None:
-        if self.mover and plan.copies and not self._copy(plan, self.mover).spans:
+        if plan.copies and not self._start_copies(plan).spans:
             return
-        guides = self.guides if self.guides and self.guides.prepared else None
-        jumps = guides.begin(plan) if guides else jumps
-        if self.speculator:
-            self.speculator.revise(plan, jumps)
+        for feature in self._features:
+            jumps = feature.revise(plan, jumps)
         step = self._slots.apply(plan, jumps)
         if self.followers:
             self.followers.launch(plan, jumps)
         began = _Mark(self._stream)
         for admission in step.admissions:
             self.runner.admit(admission)
-        deliveries = []
-        for load in self._loaders:
-            if delivery := load(plan):
-                deliveries.append(delivery)
-        if step.state_copies and self._states:
-            self._states.copy(step.state_copies)
-        if guides and (turn := guides.turn(step.pieces or step, jumps)):
+        deliveries = [each for feature in self._features if (each := feature.load(plan, step))]
+        turn = next(filter(None, [feature.turn(step, jumps) for feature in self._features]), None)
+        if turn:
             assert isinstance(self.runner, Generator)
             draw = self.runner.run_guided(step, turn)
-            deliveries += self._follow(step)
-            flight = _Flight(plan, len(step.tokens), deliveries, began, _Mark(self._stream))
+        else:
+            deliveries += self.runner.run(step)
+        deliveries += [each for feature in self._features if (each := feature.follow(step))]
+        flight = _Flight(plan, len(step.tokens), deliveries, began, _Mark(self._stream))
+        if turn:
             self.unfinished = flight, turn, draw
             self.finish()
-            return
-        deliveries += self.runner.run(step) + self._follow(step)
-        ended = _Mark(self._stream)
-        self._flights.append(_Flight(plan, len(step.tokens), deliveries, began, ended))
+        else:
+            self._flights.append(flight)
 
     def finish(self) -> None:
         """Launch the waiting head, if every step before it has been collected. Never waits."""
@@ -226,20 +191,15 @@ class Engine:
                 results.append(result)
         return results
 
-    def _copy(self, plan: Plan, mover: Mover) -> Plan:
+    def _start_copies(self, plan: Plan) -> Plan:
         """Returns what is left of the plan."""
         copies = Plan(copies=plan.copies)
         plan.ClearField("copies")
         if self.followers:
             self.followers.launch(copies, NO_JUMPS)
-        if self.speculator:
-            self.speculator.drafter.follow(copies)
-        for copy in copies.copies:
-            mover.begin(copy)
+        for feature in self._features:
+            feature.start_copies(copies)
         return plan
-
-    def _follow(self, step: Step) -> list[Delivery]:
-        return [self.speculator.follow(step)] if self.speculator else []
 
     def _result(self, flight: _Flight) -> Result:
         result = Result(

@@ -39,6 +39,7 @@ from radixmesh.ranks import RankLostError
 from radixmesh.services.worker import layers
 from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.faults import fault_of
+from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.services.worker.profiler import Profiler
 from radixmesh.services.worker.traces import Traces
 from radixmesh.services.worker.watch import StuckError, watch_device, watch_thread
@@ -89,7 +90,7 @@ class Worker(WorkerServicer):
 
     def _register(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)
-        if (mover := self._engine.mover) and mover.counter:
+        if (mover := self._engine.feature(Mover)) and mover.counter:
             add_PagesServicer_to_server(mover.counter, server)
 
     async def run(self, freeze_seconds: float, *jobs: Awaitable[None]) -> None:
@@ -136,14 +137,15 @@ class Worker(WorkerServicer):
             if self._failure.done():
                 return
             plans = self._new_queue()
-            role = engine.mover.role if engine.mover else None
+            mover = engine.feature(Mover)
+            role = mover.role if mover else None
             hello = Hello(protocol=PROTOCOL, model=engine.info, capacity=engine.capacity, role=role)
             hello.follows_crash, self._follows_crash = self._follows_crash, False
             outbox.put(Results(hello=hello))
             self._outbox = outbox
-            if engine.mover:
+            if mover:
                 later = asyncio.get_running_loop().call_soon_threadsafe
-                engine.mover.answer = lambda one: later(outbox.put, Results(copied=[one]))
+                mover.answer = lambda one: later(outbox.put, Results(copied=[one]))
             try:
                 # No step may touch memory that is released.
                 drive = [] if engine.info.holding.released else [self._drive(plans, outbox)]

@@ -30,7 +30,8 @@ from radixmesh.services.worker.determinism import (
     try_cuts,
 )
 from radixmesh.services.worker.dump import DumpingBackend
-from radixmesh.services.worker.engine import Engine, Features, Runner
+from radixmesh.services.worker.engine import Engine, Runner
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.generation import Generator
 from radixmesh.services.worker.group import Team, Vocabulary
 from radixmesh.services.worker.guides.library import Library
@@ -116,26 +117,21 @@ def _load_decoder(settings: Settings, built: Built, offer: Offer | None) -> Engi
     info.modalities[:] = store.tower.modalities if store else []
     _log_memory(info, scope, model, pool.capacity)
     runner = _make_runner(settings, built, model, pool)
-    leads = team.replica.handle and not team.replica.rank
-    features = Features(states=states, followers=Followers(team.replica) if leads else None)
+    features: list[Feature | None] = []
     if not (built.head or team.replica.rank):
         with phase("load vocabulary"):
-            guides = Guides(Library(settings, info), info, pool.capacity)
-        features.guides = features.preparers["guide"] = guides
-    if adapters:
-        features.preparers["adapter"] = adapters
-        features.loaders.append(adapters.load)
-    if pool.media:
-        features.preparers["media"] = pool.media.store.fetcher
-        features.loaders.append(pool.media.load)
+            features.append(Guides(Library(settings, info), info, pool.capacity))
     backend_of = partial(_backend, settings, uses_kernels)
-    features.speculator = make_speculator(pool, info.vocab_size, draft, backend_of)
-    features.mover = make_mover(settings, pool, uses_kernels, info)
-    drafting = features.speculator and features.speculator.drafter.backend
+    speculator = make_speculator(pool, info.vocab_size, draft, backend_of)
+    mover = make_mover(settings, pool, uses_kernels, info)
+    # The speculator comes after the guides, since it drafts for no span that jumps.
+    features += adapters, store.fetcher if store else None, pool.media, states, speculator, mover
+    drafting = speculator and speculator.drafter.backend
     sketch = adapters.sites.targets.sketch_tables if adapters else None
     backends, buffers = (runner.backend, drafting), (runner, drafting)
     keeper = Keeper(settings, built, info, offer, backends, buffers, after_update=sketch)
-    return Engine(runner, info, pool.capacity, keeper, features)
+    followers = Followers(team.replica) if team.replica.handle and not team.replica.rank else None
+    return Engine(runner, info, pool.capacity, keeper, [*filter(None, features)], followers)
 
 
 def _make_pool(
@@ -239,7 +235,7 @@ def _load_encoder(settings: Settings, built: Built, offer: Offer | None) -> Engi
     trunk = OneByOne(backend) if singly else backend
     runner = Pooler(trunk, built.head, capacity.num_slots, singly)
     keeper = Keeper(settings, built, info, offer, [trunk], runner)
-    return Engine(runner, info, capacity, keeper, Features())
+    return Engine(runner, info, capacity, keeper)
 
 
 def _describe(settings: Settings, built: Built, context: int) -> ModelInfo:

@@ -20,6 +20,7 @@ from radixmesh.services.scheduler import pacing
 from radixmesh.services.worker.guides import library, workbench
 from radixmesh.services.worker.guides.guide import repeating
 from radixmesh.services.worker.guides.lanes import Lanes
+from radixmesh.services.worker.guides.registry import Guides
 from radixmesh.settings import Settings
 from tests.guides.conftest import END, THINK, THOUGHT
 from tests.support import replica as support
@@ -97,7 +98,7 @@ def test_jumps_preemption_and_recovery_change_no_token(folder, replica, tokenize
     again = replica.run(*map(jumped[1].continued, range(len(tokens))))
     for kept, answer in enumerate(again):
         assert (answer.tokens, answer.forced) == (tokens[kept:], forced)
-    assert not replica.engine.guides.prepared
+    assert not replica.engine.feature(Guides).prepared
 
 
 def test_the_end_is_held_off_only_while_the_grammar_allows_more(replica, grammar):

@@ -16,6 +16,7 @@ from radixmesh.mesh.v1.weights_pb2 import Holding
 from radixmesh.mesh.v1.worker_pb2 import Copy, Plan
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.moving.libraries import Mooncake
+from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.services.worker.moving.transports import Transport, UnreachableError
 from radixmesh.services.worker.ranks.main import follow
 from radixmesh.settings import Settings
@@ -152,7 +153,7 @@ def test_a_transport_that_does_not_lead_there_gives_way_to_the_next(llama):
             raise UnreachableError("it is on another machine")
 
     with Pair(llama[0]) as both:
-        reader = both.engines["decode"].mover._lanes["peer", True].place
+        reader = both.engines["decode"].feature(Mover)._lanes["peer", True].place
         reader._transports.insert(0, Far(torch.device("cpu"), 1, "", 1))
         (answer,) = both.run(asked())
         assert both.transferred == 88
@@ -207,11 +208,12 @@ def test_what_cannot_work_is_refused(llama, flags, cause):
 
 def test_a_following_rank_lends_through_its_steps_until_its_memory_may_go(llama, monkeypatch):
     engine = load_engine(Settings(str(llama[0]), disaggregation_mode="prefill", **SIZES))
-    counter, answers = engine.mover.counter, SimpleQueue()
-    engine.mover.answer, [(step, _)] = answers.put, make_plans(engine.capacity, [Job([1, 2], 1)])
+    mover, answers = engine.feature(Mover), SimpleQueue()
+    counter, mover.answer = mover.counter, answers.put
+    [(step, _)] = make_plans(engine.capacity, [Job([1, 2], 1)])
 
     def lends():
-        buffer = torch.empty(engine.mover.packers[0].unit_bytes, dtype=torch.uint8)
+        buffer = torch.empty(mover.packers[0].unit_bytes, dtype=torch.uint8)
         return counter._pack(0, unpack(pack([0])), buffer, b"") is not None
 
     def relays():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from radixmesh.errors import StartupError
+from radixmesh.services.worker.moving.mover import Mover
 from tests.families import CASES
 from tests.speculation.pairs import Watched, pair  # noqa: F401
 from tests.support.replica import Replica, check
@@ -67,7 +68,7 @@ def test_after_a_copy_that_fails_halfway_the_prompt_is_computed(llama, monkeypat
     replica = start(llama[0])
     replica.run(order(PROMPT))
     evict(replica)
-    packer = replica.engine.mover.packers[0]
+    packer = replica.engine.feature(Mover).packers[0]
 
     def fail(units, buffer, rows, inward, move=packer.move):
         move(units, buffer, rows[::-1] if inward else rows, inward)

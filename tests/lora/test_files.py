@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from radixmesh.errors import StartupError
 from radixmesh.links import LinkError
 from radixmesh.mesh.v1.worker_pb2 import Plan
+from radixmesh.services.worker.adapters.library import Adapters
 from tests.families import CASES
 from tests.families.tiny import AWKWARD, edit_config
 from tests.families.trial import load
@@ -150,7 +151,7 @@ def test_an_adapter_is_known_by_its_content(served, answer, tmp_path):
     write_adapter(model, tmp_path, seed=1)
     assert answer().content_id not in ("", known)
     with pytest.raises(LinkError):
-        engine.preparers["adapter"].load(Plan(adapter_loads=[{"adapter_slot": 1, "id": first}]))
+        engine.feature(Adapters).load(Plan(adapter_loads=[{"adapter_slot": 1, "id": first}]), None)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 from radixmesh.arrays import unpack
 from radixmesh.services.worker.slots import ragged_range
+from radixmesh.services.worker.speculation.speculator import Speculator
 from tests.families import CASES
 from tests.families.tiny import VOCABULARY, case
 from tests.speculation import heads
@@ -68,7 +69,7 @@ class Watched:
     """Has every draft verified, notes its logits, and may then put another in its place."""
 
     def __init__(self, engine):
-        self.drafter = drafter = always_draft(engine).speculator.drafter
+        self.drafter = drafter = always_draft(engine).feature(Speculator).drafter
         self.texts, self.right, self.rounds, self.fed = [], 0, [], []
         self._draft, self._backend = drafter.draft, drafter.backend
         self._rng, self.asynchronous = random.Random(0), drafter.backend.asynchronous

@@ -9,6 +9,7 @@ import torch
 
 from radixmesh.arrays import unpack
 from radixmesh.errors import StartupError
+from radixmesh.services.worker.speculation.speculator import Speculator
 from tests.families import CASES
 from tests.families.trial import full_trial, load
 from tests.guides.conftest import END, THINK, THOUGHT
@@ -141,7 +142,7 @@ def test_families_with_windows_experts_and_latents(tmp_path, name):
     engine = load(tmp_path, **NGRAM)
     script(engine, [job.prompt + job.tokens for job in expected], 0.7)
     jobs = full_trial(engine)
-    assert engine.speculator.drafter.drafted > 50
+    assert engine.feature(Speculator).drafter.drafted > 50
     assert [job.tokens for job in jobs] == [job.tokens for job in expected]
     assert logprob_error(reference, jobs) < 5e-4
 

@@ -5,6 +5,7 @@ import random
 from radixmesh.arrays import pack
 from radixmesh.services.worker.speculation import Drafter
 from radixmesh.services.worker.speculation.prices import Prices
+from radixmesh.services.worker.speculation.speculator import Speculator
 
 
 class Free(Prices):
@@ -13,8 +14,8 @@ class Free(Prices):
 
 
 def always_draft(engine):
-    engine.speculator.prices = Free(False)
-    engine.speculator.drafter.rates = [1] * 40
+    speculator = engine.feature(Speculator)
+    speculator.prices, speculator.drafter.rates = Free(False), [1] * 40
     return engine
 
 
@@ -47,4 +48,6 @@ class Scripted(Drafter):
 
 
 def script(engine, texts, right):
-    always_draft(engine).speculator.drafter = Scripted(texts, right, engine.info.vocab_size)
+    always_draft(engine).feature(Speculator).drafter = Scripted(
+        texts, right, engine.info.vocab_size
+    )

@@ -16,6 +16,7 @@ from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.sequence import Client
 from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.settings import Settings
 
 _SAMPLING = set(pb.Sequence().sampling.DESCRIPTOR.fields_by_name)
@@ -72,8 +73,8 @@ class Replica:
             self.core.submit(client, one, now)
         results, plans = [], deque()
         copied, pool = deque(), self.core.pools[0]
-        if self.engine.mover:
-            self.engine.mover.answer = copied.append
+        if mover := self.engine.feature(Mover):
+            mover.answer = copied.append
         while client.sequences or self.engine.in_flight or results or plans or pool.parcels:
             now += 1
             plans += self._prepare_guides()

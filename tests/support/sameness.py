@@ -3,6 +3,7 @@
 import random
 
 from radixmesh.arrays import unpack
+from radixmesh.services.worker.speculation.speculator import Speculator
 from tests.families.tiny import VOCABULARY
 from tests.support.drafting import script
 from tests.support.replica import Replica, order
@@ -43,10 +44,10 @@ def differences(engine, orders, crowd=(), **flags):
         if wrong := [f"{at}: {what}" for at, pair in pairs if (what := difference(*pair))]:
             found[name] = wrong
 
-    if engine.speculator:
+    if engine.feature(Speculator):
         script(engine, [], right=0)
     alone = [run([one])[0] for one in orders]
-    if engine.speculator:
+    if engine.feature(Speculator):
         script(engine, [unpack(one.order.prompt).tolist() + one.tokens for one in alone], right=0.7)
         drafting = Replica("", engine, **flags)
         compare("with drafts", [drafting.run(_copy(one))[0] for one in orders], alone)

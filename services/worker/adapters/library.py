@@ -15,16 +15,20 @@ from radixmesh.services.worker.adapters.files import read_adapter
 from radixmesh.services.worker.adapters.options import AdapterError
 from radixmesh.services.worker.adapters.sites import Image, Sites
 from radixmesh.services.worker.adapters.targets import Targets
+from radixmesh.services.worker.feature import Preparer
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.layers import Model
 from radixmesh.services.worker.parts.decoder import Decoder
+from radixmesh.services.worker.slots import Step
 from radixmesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-class Adapters:
+class Adapters(Preparer):
     """Each rank reads its own part. The first one passes on its orders, and gathers the answers."""
+
+    reads = "adapter"
 
     def __init__(self, sites: Sites, most: int, readers: Group) -> None:
         self.sites, self.most, self._readers = sites, most, readers
@@ -46,7 +50,7 @@ class Adapters:
         if not self._readers.rank:
             self._thread.submit(lambda: self._lead(Plans(forgotten=list(self._images))))
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: Plan, step: Step) -> None:
         for load in plan.adapter_loads:
             image = self._images.get(load.id)
             if image and 0 < load.adapter_slot <= self.sites.slots:

@@ -10,6 +10,7 @@ from radixmesh.arrays import ADVANCE, unpack
 from radixmesh.matchers import complaint
 from radixmesh.mesh.v1.common_pb2 import Capacity, ModelInfo
 from radixmesh.mesh.v1.worker_pb2 import Plan, Preparation, Prepared
+from radixmesh.services.worker.feature import Preparer
 from radixmesh.services.worker.guides.guide import Guide
 from radixmesh.services.worker.guides.lanes import Lanes
 from radixmesh.services.worker.guides.library import Compiled, Library
@@ -20,7 +21,9 @@ from radixmesh.services.worker.slots import Jumps, Step, most_draws
 _THREADS = 4
 
 
-class Guides:
+class Guides(Preparer):
+    reads = "guide"
+
     def __init__(self, library: Library, info: ModelInfo, capacity: Capacity) -> None:
         self._library, self._max_rows = library, capacity.max_feed_tokens
         self._threads = Lanes[Prepared](_THREADS)
@@ -47,15 +50,17 @@ class Guides:
             if compiled and guide.matcher and not guide.matcher.is_error():
                 self._library.give_back(compiled, guide.length)
 
-    def begin(self, plan: Plan) -> Jumps:
+    def revise(self, plan: Plan, jumps: Jumps) -> Jumps:
         """Seat a plan's new sequences, and take the forced tokens that its spans have room for."""
+        if not self.prepared:
+            return jumps
         for admission in plan.admissions:
             self._by_slot.pop(admission.slot, None)
             if admission.guide_id:
                 new, _ = self.prepared[admission.guide_id]
                 self._unseat(new)
                 new.slot, self._by_slot[admission.slot] = admission.slot, new
-        jumps, room = {}, self._max_rows - len(plan.tokens) // 4
+        forced, room = {}, self._max_rows - len(plan.tokens) // 4
         for slot, start, most, logits in unpack(plan.spans).reshape(-1, 4).tolist():
             if start == ADVANCE and most > logits and (guide := self._by_slot.get(slot)):
                 tokens: list[int] = []
@@ -63,11 +68,14 @@ class Guides:
                 while guide.forced and len(tokens) < min(most - logits, room):
                     tokens.append(guide.take_forced())
                 if tokens:
-                    jumps[slot], room = tokens, room - len(tokens)
-        return jumps
+                    forced[slot], room = tokens, room - len(tokens)
+        return forced
 
     def turn(self, step: Step, jumps: Jumps) -> Turn | None:
         """None if the step draws for no guide."""
+        if not self._by_slot:
+            return None
+        step = step.pieces or step
         spans = np.flatnonzero(step.samples)
         slots = zip(spans.tolist(), step.slots[spans].tolist(), strict=True)
         guides = {span: guide for span, slot in slots if (guide := self._by_slot.get(slot))}

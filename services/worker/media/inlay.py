@@ -16,6 +16,7 @@ from radixmesh.arrays import Ints, unpack
 from radixmesh.media import runs
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.mesh.v1.worker_pb2 import Admission, Plan
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.layers import Attention, Embedding, Ops, Residual, Sight
 from radixmesh.services.worker.media.store import Store
 from radixmesh.services.worker.slots import Step, most_draws
@@ -35,7 +36,7 @@ class _Run(NamedTuple):
     fed: int
 
 
-class Inlay:
+class Inlay(Feature):
     def __init__(self, store: Store, rope: tuple[Tensor, float] | None, capacity: Capacity) -> None:
         """With M-RoPE, `rope` has each pair's frequency, and the scale of the rotation."""
         self.store, self.rope, self.page_size = store, rope, capacity.page_size
@@ -50,7 +51,7 @@ class Inlay:
         self.counting = torch.arange(rows, dtype=torch.int32, device=self.axes.device)
         self._last_offsets = np.zeros((capacity.num_slots, 3), np.int32)
 
-    def load(self, plan: Plan) -> Delivery | None:
+    def load(self, plan: Plan, step: Step) -> Delivery | None:
         if self.rope:
             for admission in plan.admissions:
                 self._admit(admission)

@@ -1,7 +1,7 @@
 """The arrays that wait to be encoded, and the embeddings that steps read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -17,6 +17,7 @@ from radixmesh.mesh.v1.media_pb2 import FetchRequest, Media
 from radixmesh.mesh.v1.tokenizer_pb2_grpc import TokenizerStub
 from radixmesh.mesh.v1.worker_pb2 import Encoding, Failure, Plan, Preparation, Prepared
 from radixmesh.services.worker.faults import fault_of
+from radixmesh.services.worker.feature import Preparer
 from radixmesh.services.worker.group import Group
 from radixmesh.services.worker.media import Item, Tower
 from radixmesh.services.worker.transfers import upload
@@ -31,8 +32,10 @@ _SLOWEST_BYTES_PER_SECOND = 10 << 20
 _MOST_CHANNELS = 1024
 
 
-class Fetcher:
+class Fetcher(Preparer):
     """Only a replica's first rank uses it."""
+
+    reads = "media"
 
     __slots__ = "_channels", "_pins", "_settings", "_threads", "items"  # No tensor of it is kept.
 
@@ -46,7 +49,7 @@ class Fetcher:
     def reset(self) -> None:
         self.items = {}  # Fetches of the last epoch end in the old one.
 
-    def forget(self, ids: Sequence[int]) -> None:
+    def forget(self, ids: Iterable[int]) -> None:
         for id in ids:
             self.items.pop(id, None)
 

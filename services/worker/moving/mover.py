@@ -12,8 +12,9 @@ from torch import Tensor
 
 from radixmesh.arrays import unpack
 from radixmesh.mesh.v1.handover_pb2 import Role
-from radixmesh.mesh.v1.worker_pb2 import Copied, Copy
+from radixmesh.mesh.v1.worker_pb2 import Copied, Copy, Plan
 from radixmesh.ranks import RankLostError
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.layers import Cache
 from radixmesh.services.worker.moving.packing import Packer
@@ -49,7 +50,7 @@ def side_thread(name: str) -> ThreadPoolExecutor:
     return thread
 
 
-class Mover:
+class Mover(Feature):
     role: Role | None = None
     counter: "Counter | None" = None
     """A prefill replica's."""
@@ -85,16 +86,16 @@ class Mover:
         lane = self._lanes[place, copy.inward]
         lane.thread.submit(_run, lane, copy, self._mark()).result()
 
-    def begin(self, copy: Copy) -> None:
-        """In the steps' thread and order."""
-        lane = self._lanes[copy.place, copy.inward]
-        mark = self._mark() if copy.waits else None
-        job = lane.thread.submit(self._carry, lane, copy, mark, self.answer)
-        if not self.team.replica.rank:
-            self._open.add(job)
-            job.add_done_callback(self._open.discard)
+    def start_copies(self, copies: Plan) -> None:
+        for copy in copies.copies:
+            lane = self._lanes[copy.place, copy.inward]
+            mark = self._mark() if copy.waits else None
+            job = lane.thread.submit(self._carry, lane, copy, mark, self.answer)
+            if not self.team.replica.rank:
+                self._open.add(job)
+                job.add_done_callback(self._open.discard)
 
-    def drain(self) -> None:
+    def reset(self) -> None:
         """The first rank waits for the copies of all."""
         wait(self._open.copy())
         if self.counter:

@@ -20,6 +20,7 @@ from radixmesh.services.worker.engine import Engine
 from radixmesh.services.worker.faults import FaultError, fault_of
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.loading import load_engine
+from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.services.worker.moving.peers import follower_port
 from radixmesh.services.worker.ranks import joining
 from radixmesh.services.worker.ranks.leader import LOSS_SECONDS, Leader
@@ -71,7 +72,7 @@ async def serve(settings: Settings, thread: ThreadPoolExecutor) -> None:
             return await do(partial(_dump, engine, team.world, path))
         await stack.enter_async_context(offering(settings, seat.rank, lambda: engine.keeper.offer))
         if not seat.leads:
-            await stack.enter_async_context(follower_port(settings, engine.mover))
+            await stack.enter_async_context(follower_port(settings, engine.feature(Mover)))
             freeze_heap()
             return await do(partial(follow, receive(team.replica), engine))
         for rank, far in meeting.addresses.items():

@@ -11,6 +11,7 @@ from struct import Struct
 
 from radixmesh.arrays import ADVANCE
 from radixmesh.mesh.v1.worker_pb2 import Plan, Result
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.slots import NO_JUMPS, Jumps, Step
 from radixmesh.services.worker.speculation import Drafter, Story
 from radixmesh.services.worker.speculation.prices import LEAST_CHANCE, Prices
@@ -22,7 +23,7 @@ _GRADES_PER_STEP = 8
 """On average, while no draft is worth it."""
 
 
-class Speculator:
+class Speculator(Feature):
     def __init__(self, drafter: Drafter, most_draws: int, on_gpu: bool) -> None:
         self.drafter, self.prices = drafter, Prices(on_gpu)
         self._most_draws = most_draws
@@ -37,10 +38,14 @@ class Speculator:
         self._verifying = False
 
     def needs_results(self, plan: Plan) -> bool:
-        """Whether the steps in flight must be collected before this plan is launched."""
-        return bool(self._in_flight and (self._verifying or self._wanted(plan, NO_JUMPS)))
+        if not (plan.spans and self._in_flight):
+            return False
+        return self._verifying or bool(self._wanted(plan, NO_JUMPS))
 
-    def revise(self, plan: Plan, jumps: Jumps) -> None:
+    def start_copies(self, copies: Plan) -> None:
+        self.drafter.follow(copies)
+
+    def revise(self, plan: Plan, jumps: Jumps) -> Jumps:
         """Turn the spans of a step with drafts, and those that had some, into known tokens."""
         assert not self._verifying, "a plan was launched without waiting for drafts' results"
         for admission in plan.admissions:
@@ -50,7 +55,7 @@ class Speculator:
         self.drafter.follow(plan)
         drafts = {} if self._in_flight else self._draft(plan, jumps)
         if not (drafts or self._unplaced):
-            return
+            return jumps
         spans, tokens = [], array("i")
         for slot, start, count, logits in _SPAN.iter_unpack(plan.spans):
             if start == ADVANCE and (drafts or slot in self._unplaced):
@@ -62,9 +67,9 @@ class Speculator:
         self._unplaced.update(drafts)
         # Advancing spans come first.
         plan.spans, plan.tokens = b"".join(spans), tokens.tobytes() + plan.tokens
+        return jumps
 
     def follow(self, step: Step) -> Delivery:
-        """After a step's launch. The delivery must be its last."""
         self._in_flight += 1
         self._verifying = step.pieces is not None
         return partial(self._deliver, step, [self._stories[slot] for slot in step.slots.tolist()])
