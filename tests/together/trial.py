@@ -102,7 +102,7 @@ class Trial:
         with gains(self._mesh.url) as gain:
             results = self._all_at_once()
         _, *guided = results
-        assert any(result.timings.preemptions for result in guided)
+        assert any(each.timings.preemptions for each in guided), [each.timings for each in results]
         assert guided[-1].usage.forced
         if "host" in self._features:
             assert [result.usage.cached for result in results] == [PROMPT - PAGE] * len(results)
