@@ -142,7 +142,6 @@ class Engine:
             preparer.forget(ids)
 
     def needs_results(self, plan: Plan) -> bool:
-        """Whether all steps in flight must be collected before this plan is launched."""
         return any(feature.needs_results(plan) for feature in self._features)
 
     @torch.inference_mode()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Feature:
     """It overrides the hooks that it needs. Those of a step are in the order of their calls."""
 
+    __slots__ = ()
+
     def reset(self) -> None:
         """An epoch starts."""
 
@@ -27,7 +29,10 @@ class Feature:
         """A plan's copies of KV, which run beside the steps."""
 
     def revise(self, plan: Plan, jumps: Jumps) -> Jumps:
-        """It may change the plan in place, before the slots and other ranks get it."""
+        """It may change the plan in place, before the slots and other ranks get it.
+
+        Only one kind of feature may make jumps.
+        """
         return jumps
 
     def load(self, plan: Plan, step: Step) -> Delivery | None:
@@ -42,12 +47,14 @@ class Feature:
         return None
 
     def follow(self, step: Step) -> Delivery | None:
-        """After the launch. Its delivery comes after those of the step."""
+        """After the launch. Its delivery comes after those of the step and of earlier features."""
         return None
 
 
 class Preparer(Feature, ABC):
     """Makes things ready beside the steps, and keeps them for an epoch at most."""
+
+    __slots__ = ()
 
     reads: str
     """Its field of `Preparation`."""

@@ -124,7 +124,7 @@ def _load_decoder(settings: Settings, built: Built, offer: Offer | None) -> Engi
     backend_of = partial(_backend, settings, uses_kernels)
     speculator = make_speculator(pool, info.vocab_size, draft, backend_of)
     mover = make_mover(settings, pool, uses_kernels, info)
-    # The speculator comes after the guides, since it drafts for no span that jumps.
+    # The speculator drafts for no span that the guides make jump, and must read the whole result.
     features += adapters, store.fetcher if store else None, pool.media, states, speculator, mover
     drafting = speculator and speculator.drafter.backend
     sketch = adapters.sites.targets.sketch_tables if adapters else None

@@ -45,8 +45,11 @@ class Guides(Preparer):
         return self._prepare(preparation, compiled, self.prepared)
 
     def forget(self, ids: Iterable[int]) -> None:
-        for guide, compiled in (self.prepared.pop(id) for id in ids if id in self.prepared):
+        for id in filter(self.prepared.__contains__, ids):
+            guide, compiled = self.prepared[id]
+            # In this order, since `revise` may run meanwhile, and clears no slot if none is left.
             self._unseat(guide)
+            del self.prepared[id]
             if compiled and guide.matcher and not guide.matcher.is_error():
                 self._library.give_back(compiled, guide.length)
 
