@@ -68,11 +68,14 @@ class Trial:
         one, other = (noise(40, 24, seed) if "media" in features else None for seed in (0, 1))
         # All begin alike, and two have the same prompt for different adapters.
         shared = self._prompt(one)
+        # Else two share a picture, and the later waits for the other's hand-over. That is the one
+        # that jumps: a deep pipeline holds so many pages for it that none could start after it.
+        third, last = (one, other) if first else (other, one)
         self._asks = [
             Ask(self._prompt(None)),
             Ask(shared, first, one, "ac"),
-            Ask(shared if first else self._prompt(one), second, one, "!~", temperature=0.7),
-            Ask(self._prompt(other), first, other, "az", logprobs=False),
+            Ask(shared if first else self._prompt(third), second, third, "!~", temperature=0.7),
+            Ask(self._prompt(last), first, last, "az", logprobs=False),
         ]
 
     def run(self):
