@@ -1,5 +1,6 @@
 """All five services, with a worker whose steps crash, hang and run out of memory."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 from radixmesh.cli.lifeline import BEAT
 from tests.api.clients import Refused, call, stats
@@ -15,6 +17,13 @@ from tests.faults.inject.sitecustomize import POISON
 from tests.support.mesh import Mesh, wait_until
 
 PROTOCOLS = "grpc", "completions stream", "generate"
+STUCK = {"cpu": "a step has made no progress", "cuda": "the device has not finished a step"}
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=on_gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +34,12 @@ def faults(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny, faults):
+def mesh(tiny, faults, device):
     inject = Path(__file__).parent / "inject"
-    env = {"PYTHONPATH": str(inject), "FAULTS_FOLDER": str(faults)}
-    with Mesh(tiny, "--device", "cpu", "--dtype", "float32", env=env) as mesh:
+    paths = os.pathsep.join([str(inject), os.environ.get("PYTHONPATH", ".")])
+    env = {"PYTHONPATH": paths, "FAULTS_FOLDER": str(faults), "FAULTS_DEVICE": device}
+    flags = "--device", device, "--dtype", "float32", "--max-total-tokens", 8192
+    with Mesh(tiny, *flags, env=env) as mesh:
         yield mesh
 
 
@@ -61,7 +72,9 @@ def bystanders(mesh, undisturbed):
     return running()
 
 
-def test_a_request_that_crashes_workers_fails_alone_but_not_for_a_kill(mesh, faults, bystanders):
+def test_a_request_that_crashes_workers_fails_alone_but_not_for_a_kill(
+    mesh, faults, bystanders, device
+):
     (faults / "poison").write_text("raise hang kill segfault raise")
     with bystanders, pytest.raises(Refused, match="crashes the model's worker") as raised:
         call(mesh, "completions", [POISON])
@@ -69,7 +82,7 @@ def test_a_request_that_crashes_workers_fails_alone_but_not_for_a_kill(mesh, fau
     log = mesh.log()
     assert log.count("restarting the worker") == log.count("restarting the") == 4, log
     assert "a step failed: ZeroDivisionError" in log
-    assert "a step has made no progress" in log
+    assert STUCK[device] in log
 
 
 def test_a_crash_right_after_the_start_is_not_taken_for_a_failed_start(tmp_path):
