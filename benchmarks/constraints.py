@@ -21,7 +21,8 @@ from statistics import median
 from benchmarks.vocabulary import words_and_tokenizer
 from radixmesh import Client, Request
 from radixmesh.client import Result
-from tests.support.mesh import RADIXMESH, ROOT, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, wait_until
+from tests.support.ports import free_ports
 
 PROMPT_TOKENS = 64
 _COUNTERS = "steps", "device_busy_seconds", "device_idle_seconds", "guide_seconds"

@@ -10,9 +10,9 @@ from statistics import median
 import grpc
 import uvloop
 
-from radixmesh.engine.process import free_ports
 from radixmesh.links import dial, listen
 from radixmesh.settings import Settings
+from tests.support.ports import free_ports
 
 FRAME = bytes(4096)
 TRIPS, ROUNDS = 500, 21

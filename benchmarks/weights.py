@@ -18,12 +18,12 @@ import torch
 
 from radixmesh.cli import flags
 from radixmesh.client import Client
-from radixmesh.engine.process import free_ports
 from radixmesh.services.worker.group import Team
 from radixmesh.services.worker.loading import read_model
 from radixmesh.services.worker.tensors import tensors_of
 from radixmesh.settings import Settings
 from tests.support.mesh import Mesh
+from tests.support.ports import free_ports
 
 
 def load(settings: Settings) -> tuple[float, float]:

@@ -30,7 +30,7 @@ class ServerProcess:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         given = {name: value for name, value in flags.items() if value is not None}
-        port, grpc_port = free_ports(2)
+        port, grpc_port = _free_ports(2)
         usual = {
             "port": port,
             "grpc_port": grpc_port,
@@ -122,7 +122,7 @@ def _secret(name: str, environment: Mapping[str, str]) -> str | None:
         raise StartupError(f"{name}: {error}") from None
 
 
-def free_ports(count: int) -> list[int]:
+def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
         for each in sockets:

@@ -6,7 +6,8 @@ import subprocess
 
 from openai import OpenAI
 
-from tests.support.mesh import RADIXMESH, ROOT, free_ports
+from tests.support.mesh import RADIXMESH, ROOT
+from tests.support.ports import free_ports
 
 GREEDY = ["--temperature", "0", "--max-tokens", "6"]
 

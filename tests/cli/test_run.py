@@ -1,6 +1,7 @@
 import subprocess
 
-from tests.support.mesh import RADIXMESH, ROOT, code_of, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, code_of, wait_until
+from tests.support.ports import free_ports
 
 
 def probe(port, path):

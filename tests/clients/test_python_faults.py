@@ -11,7 +11,8 @@ from radixmesh.v1 import inference_pb2_grpc
 from tests.clients.cases import W
 from tests.gateway.echo_scheduler import REFUSED_SEED
 from tests.gateway.front import Front
-from tests.support.mesh import free_ports, wait_until
+from tests.support.mesh import wait_until
+from tests.support.ports import free_ports
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.mesh import RADIXMESH, ROOT, code_of, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, code_of, wait_until
+from tests.support.ports import free_ports
 
 SERVICES = "gateway", "tokenizer", "detokenizer", "scheduler"
 

@@ -17,7 +17,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from radixmesh import Client, Engine
 from radixmesh.client import RadixmeshError
-from radixmesh.engine.process import free_ports
 from radixmesh.store import SqliteStore, state_folder
 from radixmesh.stored.v1.wanted_pb2 import StoredAdapters
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
@@ -26,6 +25,7 @@ from tests.api.clients import CHAT_PROTOCOLS, PROTOCOLS, Refused, call, fetch, o
 from tests.support.checkpoints import tiny_model
 from tests.support.lora import write_adapter
 from tests.support.mesh import RADIXMESH, ROOT, status_of, wait_until
+from tests.support.ports import free_ports
 from tests.support.stores import with_store
 
 LONG = [7 * at % 1000 + 3 for at in range(200)]

@@ -14,7 +14,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from radixmesh import Client, RadixmeshError
-from tests.support.mesh import ROOT, Mesh, free_ports, wait_until
+from tests.support.mesh import ROOT, Mesh, wait_until
+from tests.support.ports import free_ports
 from tests.tenants.conftest import Gateway
 
 MODEL, TENANT, KEY = 'a "model"\\é', 'team "a"\\', "sk-a"

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from radixmesh.client import Client
-from radixmesh.engine.process import free_ports
 from tests.families.latent import deepseek
 from tests.ranks.streams import Streams, wait_for_end
 from tests.support.mesh import Mesh, wait_until
 from tests.support.pace import slow
+from tests.support.ports import free_ports
 
 SECRET = {"RADIXMESH_LINK_SECRET": "a-secret-of-these-tests"}
 

@@ -19,7 +19,8 @@ from radixmesh.store.redis import RedisStore
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
 from tests.api.clients import Refused, fetch
 from tests.support.lora import write_adapter
-from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, status_of, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, status_of, wait_until
+from tests.support.ports import free_ports
 from tests.support.redis_server import RedisServer
 from tests.support.stores import with_store
 from tests.support.traffic import Traffic

@@ -25,7 +25,8 @@ from radixmesh.services.gateway.access import TABLE, Access
 from radixmesh.settings import Settings
 from tests.clients.conftest import connect  # noqa: F401
 from tests.security.certificates import Authority
-from tests.support.mesh import RADIXMESH, ROOT, Mesh, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, wait_until
+from tests.support.ports import free_ports
 from tests.support.programs import need
 from tests.support.redis_server import RedisServer
 

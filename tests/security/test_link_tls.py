@@ -13,7 +13,8 @@ import pytest
 from radixmesh import Client, link_secret, links
 from radixmesh.settings import SERVICES, Settings
 from tests.gateway.front import health
-from tests.support.mesh import RADIXMESH, ROOT, free_ports, status_of, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, status_of, wait_until
+from tests.support.ports import free_ports
 from tests.support.redis_server import RedisServer
 
 SECRET, WRONG = "HUSH-0123456789-right", "HUSH-0123456789-wrong"

@@ -9,7 +9,8 @@ import pytest
 from radixmesh.client import RadixmeshError
 from tests.api.clients import Refused, open_url
 from tests.gateway.front import Front, health
-from tests.support.mesh import free_ports, wait_until
+from tests.support.mesh import wait_until
+from tests.support.ports import free_ports
 
 
 class KeptFront(Front):

@@ -18,7 +18,7 @@ from radixmesh.settings import Settings
 from radixmesh.store import ABSENT, ConflictError, StoreError, open_store
 from radixmesh.store.base import Charge, QuotaError
 from tests.security.certificates import Authority
-from tests.support.mesh import free_ports
+from tests.support.ports import free_ports
 from tests.support.redis_server import RedisServer
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from radixmesh.engine.process import free_ports
+from tests.support.ports import free_ports
 
 ROOT = Path(__file__).resolve().parents[2]
 RADIXMESH = [sys.executable, "-m", "radixmesh"]

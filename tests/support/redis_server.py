@@ -3,7 +3,8 @@
 import socket
 import subprocess
 
-from tests.support.mesh import free_ports, wait_until
+from tests.support.mesh import wait_until
+from tests.support.ports import free_ports
 from tests.support.programs import need
 
 

@@ -1,6 +1,4 @@
-import socket
 import subprocess
-import weakref
 from contextlib import ExitStack, closing
 
 import psutil
@@ -9,6 +7,7 @@ import pytest
 from tests.clients.conftest import connect  # noqa: F401
 from tests.gateway.front import health
 from tests.support.mesh import RADIXMESH, ROOT, Mesh, wait_until
+from tests.support.ports import free_ports
 
 SLOTS, QUEUE = 16, 8
 
@@ -17,7 +16,7 @@ class Gateway:
     """A further gateway of a mesh, which a test may kill."""
 
     def __init__(self, mesh, folder, *flags):
-        self.port, grpc_port = self._reserve(), self._reserve()
+        self.port, grpc_port = free_ports(2)
         self.url, self.address = f"http://127.0.0.1:{self.port}", f"127.0.0.1:{grpc_port}"
         first = psutil.Process(mesh.pids()["gateway"]).cmdline()
         links = [word for word in first if "tokenizer-address=" in word]
@@ -25,14 +24,6 @@ class Gateway:
         self._command = [*RADIXMESH, "run", "gateway", *links, *ports, *map(str, flags)]
         self._log = folder / f"{self.port}.log"
         self.process = None
-
-    def _reserve(self):
-        """A port that the gateway can listen on, and that no other gets while it is down."""
-        holder = socket.socket()
-        weakref.finalize(self, holder.close)
-        holder.bind(("127.0.0.1", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return holder.getsockname()[1]
 
     def start(self):
         if not self.process or self.process.poll() is not None:

@@ -16,7 +16,8 @@ from radixmesh.v1 import inference_pb2, inference_pb2_grpc
 from radixmesh.v1alpha import admin_pb2, admin_pb2_grpc
 from tests.families.tiny import edit_config
 from tests.support.lora import write_adapter
-from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, free_ports, wait_until
+from tests.support.mesh import RADIXMESH, ROOT, Mesh, code_of, wait_until
+from tests.support.ports import free_ports
 from tests.support.redis_server import RedisServer
 from tests.updates.support import (
     PROMPT,

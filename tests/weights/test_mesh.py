@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import transformers
 
-from radixmesh.engine.process import free_ports
 from radixmesh.services.worker.loading import load_engine
 from tests.families.trial import short_trial
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.driving import logprob_error
 from tests.support.mesh import Mesh
+from tests.support.ports import free_ports
 from tests.support.redis_server import RedisServer
 from tests.weights.helpers import command, settings_for
 

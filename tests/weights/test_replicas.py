@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from radixmesh.engine.process import free_ports
 from radixmesh.files import network
 from radixmesh.services.worker.weights.replicas.seed import Offer, offering
 from tests.families import CASES, other
@@ -16,6 +15,7 @@ from tests.families.trial import load
 from tests.quantization.kept import FOLDER
 from tests.support.checkpoints import tiny_encoder
 from tests.support.pace import THOROUGH
+from tests.support.ports import free_ports
 from tests.updates.support import hold, retrain
 from tests.weights.helpers import assert_same, command, read, refusal, settings_for
 

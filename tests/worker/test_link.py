@@ -22,7 +22,7 @@ from radixmesh.services.worker.watch import StuckError
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import make_plans, shared_prefix_jobs
-from tests.support.mesh import free_ports
+from tests.support.ports import free_ports
 
 
 @pytest.fixture(scope="module")
