@@ -37,20 +37,21 @@ def refusing_for_memory() -> Iterator[None]:
         ) from error
 
 
-def check_room(settings: Settings, weights: Weights) -> None:
+def check_room(settings: Settings, weights: Weights, ranks_on_node: int) -> None:
     """A CPU's allocator seldom refuses: the machine would swap, and then kill some process."""
-    is_whole = settings.tp_size == 1 and settings.quantization == "auto"
-    is_whole &= settings.torchao_config == "none"
-    if weights.device.type != "cpu" or not (is_whole and isinstance(weights, StoredWeights)):
+    if weights.device.type != "cpu" or not isinstance(weights, StoredWeights):
         return
-    needed = sum(
-        math.prod(each.shape) * min(each.dtype.itemsize, weights.dtype.itemsize)
-        for each in weights.outline.values()
+    quantizes = settings.quantization != "auto" or settings.torchao_config != "none"
+    # In any other type, a CPU expands what was quantized.
+    width = 0.5 if quantizes and weights.dtype == torch.bfloat16 else weights.dtype.itemsize
+    whole = sum(
+        math.prod(each.shape) * min(each.dtype.itemsize, width) for each in weights.outline.values()
     )
+    needed = whole * ranks_on_node / settings.tp_size
     if needed > (free := psutil.virtual_memory().available):
         raise StartupError(
-            f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are "
-            "available: end other programs that hold some, or take a smaller model"
+            f"the weights need at least {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} "
+            "GiB are available: end other programs that hold some, or take a smaller model"
         )
 
 

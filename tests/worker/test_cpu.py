@@ -16,7 +16,8 @@ from radixmesh.kernels import reference
 from radixmesh.kernels.draws import DRAW, gumbel
 from radixmesh.services.worker import loading
 from radixmesh.services.worker.backends import plain_layers
-from radixmesh.services.worker.weights import containers
+from radixmesh.services.worker.capacity import check_room
+from radixmesh.services.worker.weights import StoredWeights, containers
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import Job, logprob_error, run_jobs, shared_prefix_jobs
@@ -79,6 +80,27 @@ def test_weights_that_exceed_the_memory_are_refused_unread(tmp_path, monkeypatch
         load(tmp_path, dtype="float32")
     with pytest.raises(StartupError, match=r"too little memory.* take a smaller model"):
         load(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks_on_node", "share"),
+    [
+        ({"tp_size": 2}, 2, 1 / 2),
+        ({"tp_size": 2, "nnodes": 2}, 1, 1 / 4),
+        ({"quantization": "fp8", "dtype": "float16"}, 1, 1 / 2),
+        ({"torchao_config": "int4wo-128", "dtype": "bfloat16"}, 1, 1 / 8),
+    ],
+)
+def test_divided_and_quantized_weights_need_their_share(monkeypatch, flags, ranks_on_node, share):
+    settings, stored = Settings("model", **flags), torch.zeros(64, 64)
+    dtype = getattr(torch, flags.get("dtype", "float16"))
+    weights = StoredWeights({"matrix": [stored]}, "", torch.device("cpu"), dtype)
+    memory = psutil.virtual_memory()._replace(available=stored.nbytes * share)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    check_room(settings, weights, ranks_on_node)
+    memory = memory._replace(available=memory.available - 1)
+    with pytest.raises(StartupError, match="the weights need at least"):
+        check_room(settings, weights, ranks_on_node)
 
 
 def test_a_file_that_is_too_large_to_map_is_read(tmp_path, monkeypatch):
