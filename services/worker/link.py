@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import grpc
@@ -79,7 +79,7 @@ class Worker(WorkerServicer):
         self._epoch = asyncio.Lock()
         self._follows_crash = bool(os.environ.get(FOLLOWS_CRASH))
         self._outbox: Outbox[Results] | None = None
-        self._step: Future[None] | None = None
+        self._step: asyncio.Future[None] | None = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def serve(self, settings: Settings, *jobs: Awaitable[None]) -> None:
@@ -225,9 +225,9 @@ class Worker(WorkerServicer):
                         launch(plan)
                         awake_until = time.monotonic() + _AWAKE_SECONDS
                     else:
-                        self._step = self._thread.submit(launch, plan)
+                        self._step = asyncio.wrap_future(self._thread.submit(launch, plan))
                         # Other ranks may count on it, even if the epoch ends now.
-                        await asyncio.shield(asyncio.wrap_future(self._step))
+                        await asyncio.shield(self._step)
                 report()
                 if profiler.wanted:
                     await profiler.follow(outbox)

@@ -13,11 +13,12 @@ from radixmesh.links import PROTOCOL, dial
 from radixmesh.mesh.v1.common_pb2 import Hello
 from radixmesh.mesh.v1.worker_pb2 import Plan, Plans
 from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub
+from radixmesh.ranks import RankLostError
 from radixmesh.services.worker import engine
 from radixmesh.services.worker.backends.plain import PlainBackend
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.main import serve
-from radixmesh.services.worker.ranks.leader import Leader
+from radixmesh.services.worker.ranks import leader
 from radixmesh.services.worker.watch import StuckError
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
@@ -120,7 +121,10 @@ def test_a_worker_whose_device_never_finishes_says_so_and_exits(folder, monkeypa
     asyncio.run(scenario())
 
 
-def test_the_leader_of_ranks_ends_if_a_step_fails_after_its_epoch(folder):
+@pytest.mark.parametrize(("kind", "cause"), [(RuntimeError, "halfway"), (RankLostError, "rank 1")])
+def test_the_leader_of_ranks_ends_if_a_step_fails_after_its_epoch(folder, monkeypatch, kind, cause):
+    """A failed exchange waits for word of the rank that has gone."""
+    monkeypatch.setattr(leader, "LOSS_SECONDS", 30)
     address, begun, may_fail = f"127.0.0.1:{free_ports(1)[0]}", threading.Event(), threading.Event()
     settings = Settings(str(folder), device="cpu", max_total_tokens=256, worker_address=address)
     loaded, thread = load_engine(settings), ThreadPoolExecutor(1)
@@ -128,11 +132,17 @@ def test_the_leader_of_ranks_ends_if_a_step_fails_after_its_epoch(folder):
     def launch(plan):
         begun.set()
         may_fail.wait()
-        raise RuntimeError("halfway")
+        raise kind("halfway")
+
+    async def hear_of_the_rank():
+        await asyncio.to_thread(may_fail.wait)
+        await asyncio.sleep(0.2 if kind is RankLostError else 30)
+        raise RankLostError("rank 1 has gone")
 
     async def scenario():
         loaded.launch = launch
-        serving = asyncio.create_task(Leader(loaded, thread).serve(settings))
+        worker = leader.Leader(loaded, thread)
+        serving = asyncio.create_task(worker.serve(settings, hear_of_the_rank()))
         async with dial(address) as channel:
             call, _ = await greet(WorkerStub(channel))
             await call.write(Plans(plans=[Plan()]))
@@ -140,7 +150,7 @@ def test_the_leader_of_ranks_ends_if_a_step_fails_after_its_epoch(folder):
             await call.done_writing()
             await read_to_end(call)
             may_fail.set()
-            with pytest.raises(RuntimeError, match="halfway"):
+            with pytest.raises(kind, match=cause):
                 await asyncio.wait_for(serving, 20)
 
     asyncio.run(scenario())

@@ -18,21 +18,23 @@ class Leader(Worker):
         try:
             await super()._drive(plans, outbox)
         except LinkError as error:
-            super()._fail(error)
+            self._fail(error)
             raise
         except asyncio.CancelledError:
             if self._step:  # It goes on in its thread, and may yet fail halfway.
-                asyncio.wrap_future(self._step).add_done_callback(self._note_end)
+                self._step.add_done_callback(self._note_end)
             raise
 
     def _note_end(self, step: asyncio.Future[None]) -> None:
         if isinstance(error := step.exception(), Exception):
-            super()._fail(error)
+            self._fail(error)
 
     def _lack_memory(self, fault: Fault, outbox: Outbox[Results]) -> None:
         """The others wait in the middle of the step, so all must start again."""
         self._fail(FaultError(fault))
 
     def _fail(self, error: Exception) -> None:
-        patience = LOSS_SECONDS if isinstance(error, RankLostError) else 0
-        asyncio.get_running_loop().call_later(patience, super()._fail, error)
+        if isinstance(error, RankLostError):
+            asyncio.get_running_loop().call_later(LOSS_SECONDS, super()._fail, error)
+        else:
+            super()._fail(error)
