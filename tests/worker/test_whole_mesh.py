@@ -23,7 +23,8 @@ def test_smollm2_matches_transformers_under_sharing_chunking_and_preemption(smol
         [*tokenizer.encode(STORIES[index % 2])[: rng.randint(17, 44)], rng.randrange(300, 3000)]
         for index in range(20 if THOROUGH else 10)
     ]
-    sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
+    # Answers far outgrow the room that admission leaves, whatever the order of arrival.
+    sampling = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
     options = {"sampling_params": sampling, "return_logprob": True, "top_logprobs_num": 3}
     flags = ["--device=cpu", "--dtype=float32", "--chunked-prefill-size=13", "--page-size=4"]
     room = f"--max-total-tokens={15 * len(prompts)}"
@@ -38,7 +39,7 @@ def test_smollm2_matches_transformers_under_sharing_chunking_and_preemption(smol
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.inference_mode():
             ids = torch.tensor([prompt + answer["output_ids"][:-1]])
-            expected = model(ids, logits_to_keep=24).logits[0].log_softmax(-1).topk(3)
+            expected = model(ids, logits_to_keep=40).logits[0].log_softmax(-1).topk(3)
         assert answer["output_ids"] == expected.indices[:, 0].tolist()
         top = [[entry[0] for entry in row] for row in answer["meta_info"]["output_top_logprobs"]]
         torch.testing.assert_close(torch.tensor(top), expected.values, atol=5e-4, rtol=0)
