@@ -8,7 +8,6 @@ lone request's steps with four drafts and with none, and W1 to compare with `ben
 """
 
 import argparse
-import os
 import random
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ from benchmarks.gpu import show
 from benchmarks.wrong_drafts.sitecustomize import MARK
 from radixmesh import Client
 from radixmesh.bench import suite
-from tests.support.mesh import SMOLLM2, Mesh
+from tests.support.mesh import SMOLLM2, Mesh, python_path
 
 LETTER = """\
 Dear Ms Okafor,
@@ -102,8 +101,7 @@ def idle_seconds(mesh: Mesh) -> float:
 
 
 def cost(options: argparse.Namespace, flags: list[str]) -> None:
-    hook = str(Path(__file__).parent / "wrong_drafts")
-    env = {"PYTHONPATH": os.pathsep.join([hook, os.environ.get("PYTHONPATH", ".")])}
+    env = python_path(Path(__file__).parent / "wrong_drafts")
     flags = ["--load-format", "dummy", "--speculative-algorithm", "NGRAM", *flags]
     with Mesh(options.model, *flags, env=env) as mesh, Client(mesh.grpc_address) as client:
         steps: dict[int, list[float]] = {0: [], MARK: []}

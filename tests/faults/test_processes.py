@@ -1,6 +1,5 @@
 """All five services, with a worker whose steps crash, hang and run out of memory."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import torch
 from radixmesh.cli.lifeline import BEAT
 from tests.api.clients import Refused, call, stats
 from tests.faults.inject.sitecustomize import POISON
-from tests.support.mesh import Mesh, wait_until
+from tests.support.mesh import Mesh, python_path, wait_until
 
 PROTOCOLS = "grpc", "completions stream", "generate"
 STUCK = {"cpu": "a step has made no progress", "cuda": "the device has not finished a step"}
@@ -36,8 +35,7 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mesh(tiny, faults, device):
     inject = Path(__file__).parent / "inject"
-    paths = os.pathsep.join([str(inject), os.environ.get("PYTHONPATH", ".")])
-    env = {"PYTHONPATH": paths, "FAULTS_FOLDER": str(faults), "FAULTS_DEVICE": device}
+    env = python_path(inject) | {"FAULTS_FOLDER": str(faults), "FAULTS_DEVICE": device}
     flags = "--device", device, "--dtype", "float32", "--max-total-tokens", 8192
     with Mesh(tiny, *flags, env=env) as mesh:
         yield mesh

@@ -21,6 +21,12 @@ RADIXMESH = [sys.executable, "-m", "radixmesh"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def python_path(*folders):
+    """For a mesh's `env`: these folders come before those that this process was given."""
+    paths = *folders, os.environ.get("PYTHONPATH", ROOT)
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
 def wait_until(condition, seconds=30):
     """Return the first true value of `condition()`."""
     deadline = time.monotonic() + seconds

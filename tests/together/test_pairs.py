@@ -14,7 +14,7 @@ from radixmesh.errors import StartupError
 from radixmesh.services.worker.group import Group, Team
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.settings import Settings
-from tests.support.mesh import ROOT, Mesh
+from tests.support.mesh import ROOT, Mesh, python_path
 from tests.support.pace import THOROUGH
 from tests.together import matrix
 from tests.together.reference import Reference, write_checkpoint
@@ -43,8 +43,7 @@ def test_a_row(tmp_path, features):
     flags = flags_of(SIZES | matrix.settings_of(features, tmp_path))
     if reference.adapters:
         flags += "--lora-paths", *(f"{name}={path}" for name, path in reference.adapters.items())
-    paths = Path(__file__).parent / "inject", ROOT, os.environ.get("PYTHONPATH", ROOT)
-    env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    env = python_path(Path(__file__).parent / "inject", ROOT)
     if GPUS == 1 and "roles" in features:
         env["CUDA_VISIBLE_DEVICES"] = ",".join([os.environ.get("CUDA_VISIBLE_DEVICES", "0")] * 2)
     with Mesh(tmp_path, *flags, env=env) as mesh, Client(mesh.grpc_address) as client:
