@@ -95,7 +95,8 @@ def read_model(settings: Settings, team: Team) -> Built:
     with phase("load weights"):
         weights = open_weights(settings, device, _dtype(settings, design, device), team)
         checks.same_weights(team, weights)
-        check_room(settings, weights, team.on_node)
+        quantizes = bool(design.quantization and design.quantization.recipe)
+        check_room(settings, weights, team.on_node, quantizes)
         return build(design, weights, team)
 
 

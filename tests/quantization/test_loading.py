@@ -92,6 +92,15 @@ def test_weights_stay_packed_unless_joined_to_others(kinds, name, expected):
     assert [kinds[f"{each}_proj"] for each in ("q", "o", "gate", "down")] == expected
 
 
+@pytest.mark.parametrize("flags", [{}, {"quantization": "awq"}])
+def test_naming_a_checkpoints_format_saves_no_memory(monkeypatch, flags):
+    stored = load_file(FOLDER / "awq/model.safetensors").values()
+    memory = psutil.virtual_memory()._replace(available=sum(each.numel() for each in stored))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(StartupError, match="the weights need at least"):
+        load(FOLDER / "awq", dtype="bfloat16", device="cpu", **flags)
+
+
 def test_dummy_weights_take_the_nearest_recipe(kinds):
     load(FOLDER / "awq", load_format="dummy", quantization="awq_marlin")
     assert kinds["down_proj"] is Kind.INT4

@@ -93,14 +93,14 @@ def test_weights_that_exceed_the_memory_are_refused_unread(tmp_path, monkeypatch
 )
 def test_divided_and_quantized_weights_need_their_share(monkeypatch, flags, ranks_on_node, share):
     settings, stored = Settings("model", **flags), torch.zeros(64, 64)
-    dtype = getattr(torch, flags.get("dtype", "float16"))
+    dtype, quantizes = getattr(torch, flags.get("dtype", "float16")), "tp_size" not in flags
     weights = StoredWeights({"matrix": [stored]}, "", torch.device("cpu"), dtype)
     memory = psutil.virtual_memory()._replace(available=stored.nbytes * share)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    check_room(settings, weights, ranks_on_node)
+    check_room(settings, weights, ranks_on_node, quantizes)
     memory = memory._replace(available=memory.available - 1)
     with pytest.raises(StartupError, match="the weights need at least"):
-        check_room(settings, weights, ranks_on_node)
+        check_room(settings, weights, ranks_on_node, quantizes)
 
 
 def test_a_file_that_is_too_large_to_map_is_read(tmp_path, monkeypatch):
