@@ -19,6 +19,7 @@ from tests.speculation.pairs import PAIRS, pair  # noqa: F401
 from tests.support.checkpoints import tiny_encoder, tiny_model
 from tests.support.drafting import always_draft
 from tests.support.driving import Job, logprob_error
+from tests.support.gpu import ON_GPU
 from tests.support.lora import run_adapted
 from tests.support.pace import THOROUGH
 from tests.support.replica import Replica, order
@@ -28,7 +29,7 @@ from tests.updates.support import hold, retrain
 NAMES = "gemma2", "gpt_oss", "llama4", "deepseek_v32", "nemotron_h", "qwen3_next"
 if THOROUGH:
     NAMES = sorted(CASES.keys() - other.CASES)
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the CPU's own arithmetic")
+on_cpu = pytest.mark.skipif(ON_GPU, reason="tests the CPU's own arithmetic")
 
 
 def start(path, **flags):

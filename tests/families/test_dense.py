@@ -15,6 +15,7 @@ from tests.families.tiny import AWKWARD, VOCABULARY, case, edit_config
 from tests.families.trial import SIZES, load, short_trial
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import logprob_error
+from tests.support.gpu import needs_gpu
 from tests.support.replica import Replica, floats, order
 from tests.updates.support import hold
 from tests.weights.helpers import read, refusal
@@ -180,7 +181,7 @@ def test_a_value_that_cannot_be_honoured_is_named(tmp_path, name, changes, cause
         load(tmp_path)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_gemma_never_computes_in_float16(tmp_path):
     CASES["gemma3"](tmp_path)
     edit_config(tmp_path, dtype="float16")

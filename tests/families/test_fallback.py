@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-import torch
 import transformers
 
 from radixmesh.errors import StartupError
@@ -15,6 +14,7 @@ from tests.families import CASES
 from tests.families.tiny import case, edit_config
 from tests.families.trial import full_trial, load, short_trial
 from tests.support.driving import logprob_error
+from tests.support.gpu import needs_gpu
 from tests.support.mesh import ROOT
 from tests.support.programs import output_of
 
@@ -122,7 +122,7 @@ def test_a_worker_imports_transformers_only_for_this_path():
     assert output_of(sys.executable, "-c", program, cwd=ROOT).strip() == "False"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("waits", [False, True])
 def test_graphs_are_captured_unless_a_module_waits_for_the_gpu(
     tmp_path, monkeypatch, caplog, waits

@@ -6,6 +6,7 @@ import torch
 from tests.families import CASES
 from tests.families.trial import full_trial, load
 from tests.support.driving import logprob_error
+from tests.support.gpu import needs_gpu
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -14,7 +15,7 @@ def test_logprobs_match_the_reference(tmp_path, name):
     assert logprob_error(reference, full_trial(load(tmp_path))) < 5e-4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("name", CASES)
 @torch.inference_mode()
 def test_bfloat16_errs_no_more_than_twice_the_reference(tmp_path, name):

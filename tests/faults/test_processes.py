@@ -8,19 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 
 from radixmesh.cli.lifeline import BEAT
 from tests.api.clients import Refused, call, stats
 from tests.faults.inject.sitecustomize import POISON
+from tests.support.gpu import needs_gpu
 from tests.support.mesh import Mesh, python_path, wait_until
 
 PROTOCOLS = "grpc", "completions stream", "generate"
 STUCK = {"cpu": "a step has made no progress", "cuda": "the device has not finished a step"}
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=on_gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param
 

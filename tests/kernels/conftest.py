@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-ON_GPU = torch.cuda.is_available()
+from tests.support.gpu import ON_GPU
+
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 

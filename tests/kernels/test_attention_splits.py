@@ -11,8 +11,8 @@ from radixmesh.kernels import attention_hopper, attention_splits
 from radixmesh.kernels.attention import Rule
 from radixmesh.mesh.v1.common_pb2 import Capacity
 from radixmesh.services.worker.slots import ragged_range
-from tests.kernels.conftest import ON_GPU
 from tests.kernels.test_latent import plain
+from tests.support.gpu import ON_GPU
 from tests.support.latents import Bench, Shape
 from tests.support.pace import slow
 from tests.support.paged import Sequence, whole_step

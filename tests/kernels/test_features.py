@@ -8,6 +8,7 @@ import torch
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.backends import fused
 from tests.support.checkpoints import tiny_encoder, tiny_model
+from tests.support.gpu import ON_GPU
 from tests.support.pace import slow
 from tests.support.replica import Replica, check, floats, order
 
@@ -68,7 +69,7 @@ def test_a_step_with_no_feature_takes_no_detour(tmp_path, model, monkeypatch):
     replica.run(order([1], 1, repetition_penalty=2, hidden_states_start=0, top_logprobs=1))
     for module in ("generation", "rules", "readouts", "logprobs", "tap"):
         monkeypatch.delattr(f"radixmesh.services.worker.{module}.upload")
-    if torch.cuda.is_available():
+    if ON_GPU:
         monkeypatch.delattr(fused.FusedBackend, "_trunk")
         monkeypatch.delattr(fused.FusedBackend, "_head")
     check(model, *replica.run(order([1, 2], 2, repetition_penalty=1)))

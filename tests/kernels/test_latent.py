@@ -14,8 +14,8 @@ from radixmesh.services.worker.slots import ragged_range
 from tests.families.latent import deepseek
 from tests.families.tiny import VOCABULARY
 from tests.families.trial import load
-from tests.kernels.conftest import ON_GPU
 from tests.support.driving import logprob_error, shared_prefix_jobs
+from tests.support.gpu import ON_GPU, needs_gpu
 from tests.support.latents import Bench, Shape
 from tests.support.scheduled import Scheduled
 
@@ -26,8 +26,6 @@ SHARING = [(130, 135 + 9 * i, 1) for i in range(4)]
 LARGE = [(0, 0, 700), (0, 1500, 530), (0, 2600, 130), (0, 5000, 1), (0, 200, 150), (0, 9000, 20)]
 LARGE += [(2100, 2200 + 70 * i, 1) for i in range(9)]
 AWKWARD = Shape(3, 0, 40, 12, 14, 18, 28, 22)
-
-on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 def plain(bench):
@@ -62,7 +60,7 @@ def plain(bench):
         (AWKWARD._replace(heads=34), [(0, 70, 1), (0, 5, 2)], 256, False),
         (AWKWARD._replace(chosen=70), [(0, 3, 1), (0, 260, 2), (0, 68, 4), (0, 0, 2)], 1, True),
         *(
-            pytest.param(shape, spans, page_size, False, marks=on_gpu)
+            pytest.param(shape, spans, page_size, False, marks=needs_gpu)
             for shape, spans, page_size in [
                 (Shape(1), ROWS + SPANS + SHARING, 1),
                 (Shape(16), ROWS + SPANS + LARGE, 64),
@@ -72,7 +70,7 @@ def plain(bench):
                 (Shape(128, 2048), [*ROWS, (0, 40000, 1), (0, 2047, 1)], 64),
             ]
         ),
-        pytest.param(Shape(16), ROWS + SPANS + LARGE, 64, True, marks=on_gpu),
+        pytest.param(Shape(16), ROWS + SPANS + LARGE, 64, True, marks=needs_gpu),
     ],
 )
 @pytest.mark.parametrize("gluon", [False, True], ids=["triton", "gluon"])

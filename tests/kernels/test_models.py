@@ -9,6 +9,7 @@ from radixmesh.services.worker.loading import load_engine
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import Job, logprob_error, run_jobs, shared_prefix_jobs
+from tests.support.gpu import ON_GPU
 from tests.support.pace import slow
 
 
@@ -36,7 +37,7 @@ def test_mixed_steps_and_shared_prefixes(tmp_path, monkeypatch, half, family, ex
 @pytest.mark.thorough
 def test_smollm2_goes_on_with_the_week(smollm2, monkeypatch):
     # The interpreter's time goes by the number of programs, so give each more rows.
-    if not torch.cuda.is_available():
+    if not ON_GPU:
         monkeypatch.setattr("radixmesh.kernels.matvec._tiling", lambda k: (2**19 // k, 4))
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     job = Job(tokenizer.encode("Monday, Tuesday, Wednesday"), 2)

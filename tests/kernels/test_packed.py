@@ -15,7 +15,7 @@ from radixmesh.services.worker.backends import fused_experts, fused_packed, plai
 from radixmesh.services.worker.backends.fused_ops import FusedOps
 from radixmesh.services.worker.layers import Linear, Norm, Residual, Stack
 from radixmesh.services.worker.parts.experts import Experts
-from tests.kernels.conftest import ON_GPU
+from tests.support.gpu import ON_GPU
 
 FORMS = {
     "fp8": (Kind.FP8, 0, {}),

@@ -9,8 +9,8 @@ from radixmesh.services.worker.quantization.recipes import RECIPES
 from tests.families import CASES
 from tests.families.tiny import VOCABULARY
 from tests.families.trial import load
-from tests.kernels.conftest import ON_GPU
 from tests.support.driving import logprob_error, run_jobs, shared_prefix_jobs
+from tests.support.gpu import ON_GPU
 
 
 def round_weights(model, recipe):

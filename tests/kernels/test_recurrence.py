@@ -10,7 +10,7 @@ import torch
 from radixmesh.kernels.spans import Spans, chunk_size
 from radixmesh.services.worker.backends import fused_recurrence, plain_recurrence
 from radixmesh.services.worker.parts.recurrence import Gating, Heads
-from tests.kernels.conftest import ON_GPU
+from tests.support.gpu import ON_GPU, needs_gpu
 from tests.support.recurrences import KINDS, by_token, describe, random_inputs, random_layer
 
 MIXED = [(5, 9, 1), (1, 0, 1), (3, 7, 2), (0, 0, 65), (4, 30, 83)]
@@ -93,7 +93,7 @@ def test_large_states_in_plain_torch(check, kind):
     check(with_torch, random_layer(kind, Heads(4, 64, 2, 128), 6, torch.float32), MIXED[:3], 2e-5)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize(
     ("kind", "heads"),
     [

@@ -20,10 +20,10 @@ from radixmesh.services.worker.layers import Linear, Norm, Residual, Stack
 from radixmesh.services.worker.parts.experts import Experts, Router
 from tests.families import CASES
 from tests.families.trial import load
-from tests.kernels.conftest import ON_GPU
 from tests.kernels.test_packed import packed
 from tests.lora import mixing
 from tests.support.driving import Job, logprob_error
+from tests.support.gpu import ON_GPU
 from tests.support.lora import run_adapted
 
 pytestmark = pytest.mark.usefixtures("ordered_dots")

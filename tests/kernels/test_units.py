@@ -7,8 +7,9 @@ import torch
 from radixmesh.services.worker.layers import Cache
 from radixmesh.services.worker.moving import packing
 from radixmesh.services.worker.moving.host import host_buffer
+from tests.support.gpu import ON_GPU
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 @pytest.mark.parametrize("on_host", [True, False])

@@ -26,6 +26,7 @@ from tests.kv.pairs import SIZES, Pair
 from tests.media.test_families import TOLERANCE, files_for, trial_of
 from tests.speculation.pairs import Watched, pair  # noqa: F401
 from tests.support.driving import Job, make_plans
+from tests.support.gpu import ON_GPU
 from tests.support.lora import prepare, write_adapter
 from tests.support.programs import missing
 from tests.support.replica import Replica, check, order
@@ -100,7 +101,7 @@ def test_tenants_salts_and_adapters_get_pages_of_their_own(llama, tmp_path):
 
 def test_a_deterministic_pair_changes_no_bit(llama):
     flags = {"enable_deterministic_inference": True}
-    flags["dtype"] = "bfloat16" if torch.cuda.is_available() else "float32"
+    flags["dtype"] = "bfloat16" if ON_GPU else "float32"
     with Pair(llama[0], {"chunked_prefill_size": 50}, **flags) as both:
         (answer,) = both.run(asked())
         assert both.transferred == 88

@@ -1,18 +1,16 @@
 """Real engines whose prefixes come back from the host, with the logprobs that they had before."""
 
 import pytest
-import torch
 
 from radixmesh.errors import StartupError
 from radixmesh.services.worker.moving.mover import Mover
 from tests.families import CASES
 from tests.speculation.pairs import Watched, pair  # noqa: F401
+from tests.support.gpu import ON_GPU
 from tests.support.replica import Replica, check
 from tests.support.sameness import difference
 from tests.support.tier import FLAGS, PROMPT, evict, order, there_and_back
 from tests.updates.support import hold, retrain
-
-ON_GPU = torch.cuda.is_available()
 
 
 def start(folder, **flags):

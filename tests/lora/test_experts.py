@@ -11,6 +11,7 @@ from tests.families import CASES
 from tests.families.tiny import case, edit_config
 from tests.families.trial import load
 from tests.lora.mixing import EXPERTS, LORA, check, mixed_trial, write_for_experts
+from tests.support.gpu import ON_GPU
 from tests.support.lora import prepare, write_adapter
 from tests.support.pace import THOROUGH
 
@@ -31,7 +32,7 @@ def test_a_mixed_batch_matches_peft(tmp_path, name):
     check(models, mixed_trial(tmp_path, load(tmp_path, **EXPERTS)))
 
 
-@pytest.mark.parametrize("unsorted", [0, 100] if THOROUGH or torch.cuda.is_available() else [0])
+@pytest.mark.parametrize("unsorted", [0, 100] if THOROUGH or ON_GPU else [0])
 def test_experts_through_the_kernels(tmp_path, monkeypatch, unsorted):
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     sizes |= {"hidden_size": 40, "num_attention_heads": 2, "head_dim": 8}

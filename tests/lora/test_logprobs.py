@@ -12,6 +12,7 @@ from tests.families.tiny import VOCABULARY, case
 from tests.families.trial import load
 from tests.lora.mixing import LORA, SLOTS, check, linear_modules, mixed_trial, write_three
 from tests.support.driving import logprob_error, make_plans, shared_prefix_jobs
+from tests.support.gpu import needs_gpu
 from tests.support.lora import prepare, run_adapted, write_adapter
 from tests.support.pace import THOROUGH
 from tests.updates.support import hold, retrain
@@ -52,7 +53,7 @@ def test_adapters_work_after_a_release_that_follows_a_large_step(llama):
     check(models, mixed_trial(path, engine))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_bfloat16_is_nearer_to_its_adapter_than_to_any_other(llama):
     path, models = llama
     jobs = mixed_trial(path, load(path, dtype="bfloat16", **LORA))

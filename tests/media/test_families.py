@@ -21,6 +21,7 @@ from radixmesh.settings import Settings
 from tests.media import references, samples
 from tests.media.checkpoints import CASES, FIRST
 from tests.media.samples import noise
+from tests.support.gpu import needs_gpu
 from tests.support.replica import Replica, order
 
 SIZES = {"page_size": 4, "max_total_tokens": 2048, "max_running_requests": 8}
@@ -162,7 +163,7 @@ def test_the_comparison_finds_a_fault(tmp_path, monkeypatch, fault):
         assert max(map(trial.error, first_round(trial))) > 40 * TOLERANCE
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("name", CASES)
 def test_bfloat16_errs_no_more_than_twice_the_reference(tmp_path, name):
     """By the median, since a rounding may send a token to another expert."""

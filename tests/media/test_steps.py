@@ -28,12 +28,12 @@ from tests.ranks.crew import Crew, answers_to
 from tests.speculation.pairs import Watched
 from tests.support import lora, tier
 from tests.support.drafting import script
+from tests.support.gpu import ON_GPU, needs_gpu
 from tests.support.pace import slow
 from tests.support.replica import Replica, floats, order
 from tests.support.sameness import differences
 from tests.updates.support import hold, retrain
 
-ON_GPU = torch.cuda.is_available()
 QWEN, GEMMA, SMOL = NAMES = "qwen2_5_vl", "gemma3", "smolvlm"
 """M-RoPE, tokens that see each other, and an item of several runs."""
 
@@ -109,7 +109,7 @@ def test_the_kernels(case, shelf, name):
     assert error(answers, plain(folder, orders)) < 5e-4
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@needs_gpu
 def test_steps_with_pictures_and_after_them_stay_in_graphs(case, shelf):
     replica, orders = start(folder := case(QWEN)[0]), shelf.mixed(QWEN, steps=40)
     replica.engine.backend._trunk = None

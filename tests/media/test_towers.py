@@ -25,6 +25,7 @@ from tests.lora.mixing import LORA
 from tests.media import samples
 from tests.media.checkpoints import CASES, write_json
 from tests.media.references import token_count
+from tests.support.gpu import ON_GPU
 from tests.support.lora import prepare, write_adapter
 from tests.support.replica import _never_waiting
 from tests.updates.support import hold, retrain
@@ -34,7 +35,6 @@ from tests.weights.test_shards import assert_round_trip
 
 KINDS = "qwen2_5_vl", "llava_llama", "gemma3", "qwen2_audio"
 """Each kind of tower, and one that lies in another folder."""
-ON_GPU = torch.cuda.is_available()
 
 
 def items_for(name, modality=None, device="cpu"):

@@ -19,6 +19,7 @@ from tests.speculation.pairs import pair, watched_trial  # noqa: F401
 from tests.support import tier
 from tests.support.drafting import always_draft
 from tests.support.driving import logprob_error
+from tests.support.gpu import ON_GPU, needs_gpu
 from tests.support.pace import THOROUGH
 from tests.support.replica import Replica, check, floats, order
 
@@ -64,7 +65,7 @@ def test_ranks_that_hold_different_experts(crew, write, name, ranks, groups):
     assert logprob_error(reference, jobs) < 5e-4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo waits for the device")
+@pytest.mark.skipif(ON_GPU, reason="gloo waits for the device")
 @pytest.mark.parametrize(("name", "groups"), [("llama", 1), ("gpt_oss", 2)])
 def test_deterministic_ranks_sum_in_one_order(crew, write, name, groups):
     path, reference = write(name)
@@ -87,7 +88,7 @@ def test_replicas_that_share_experts_run_different_steps(crew, write, name, tria
         assert logprob_error(reference, jobs) < 5e-4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo waits for the device")
+@pytest.mark.skipif(ON_GPU, reason="gloo waits for the device")
 def test_each_rank_has_its_part_of_the_host_tier(crew, write):
     flags = tier.FLAGS | {"tp_size": 2, "max_mamba_cache_size": 5}
     [(_, near, far)] = crew.run(write("falcon_h1")[0], tier.there_and_back, **flags)
@@ -144,7 +145,7 @@ def test_one_replica_reads_every_row_while_another_does_not(crew, write):
             check(reference, one)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("spread", [False, True])
 def test_graphs_capture_the_collectives_of_a_group_of_one(crew, write, spread):
     """All that one GPU can show of NCCL."""

@@ -3,17 +3,15 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from radixmesh.errors import StartupError
 from tests.families.tiny import edit_config
 from tests.speculation import heads
 from tests.speculation.pairs import PAIRS, PROMPT, Watched, order, orders, start, texts_of
 from tests.support import replica as support
+from tests.support.gpu import ON_GPU
 from tests.support.replica import Replica, check
 from tests.updates.support import hold, retrain
-
-ON_GPU = torch.cuda.is_available()
 
 
 def counts(replica):

@@ -5,7 +5,6 @@ from functools import partial
 
 import pydantic
 import pytest
-import torch
 
 from radixmesh.arrays import unpack
 from radixmesh.errors import StartupError
@@ -16,6 +15,7 @@ from tests.guides.conftest import END, THINK, THOUGHT
 from tests.support import replica as support
 from tests.support.drafting import always_draft, script
 from tests.support.driving import logprob_error
+from tests.support.gpu import ON_GPU
 from tests.support.replica import Replica, check
 
 order = partial(support.order, temperature=1, top_logprobs=2)
@@ -124,7 +124,7 @@ def test_preemption_recovery_and_the_cache(folder, plain):
 
 def test_the_kernels_verify_in_one_span(folder, plain, model, grammar):
     flags = {"attention_backend": "triton", "max_running_requests": 2, "speculative_num_steps": 2}
-    fused, steps = start(folder, **NGRAM | flags), 150 if torch.cuda.is_available() else 11
+    fused, steps = start(folder, **NGRAM | flags), 150 if ON_GPU else 11
     guide = {"grammar": grammar(regex="[a-z]{200}")}
     orders = [order([1, 2, 3], steps, frequency_penalty=1), order([4], steps, guide=guide)]
     answers, drafts, accepted = compare(plain, fused, orders, 0.7)

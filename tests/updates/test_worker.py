@@ -14,12 +14,12 @@ from tests.families.trial import load, short_trial
 from tests.quantization.kept import FOLDER
 from tests.support.checkpoints import tiny_encoder
 from tests.support.driving import logprob_error, shared_prefix_jobs
+from tests.support.gpu import needs_gpu
 from tests.support.scheduled import Scheduled
 from tests.updates.support import hold, retrain
 
 BOTH = ["kv_cache", "weights"]
 QUERIES = "model.layers.1.self_attn.q_proj.weight"
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def logprobs(engine):
@@ -158,7 +158,7 @@ def test_one_number_that_is_not_finite_is_refused(llama, tmp_path, settings, num
     assert logprobs(engine) == same(before)
 
 
-@on_gpu
+@needs_gpu
 @pytest.mark.parametrize("rooms", [(True, False), (False,)], ids=["in the pool", "on the host"])
 def test_a_full_gpu_stages_elsewhere(llama, rooms, tmp_path, monkeypatch):
     engine, answers = load(llama[0]), iter(rooms)
@@ -167,7 +167,7 @@ def test_a_full_gpu_stages_elsewhere(llama, rooms, tmp_path, monkeypatch):
     assert logprobs(engine) == same(logprobs(load(new)))
 
 
-@on_gpu
+@needs_gpu
 def test_released_memory_goes_back_to_the_gpu(llama):
     gc.collect()
     others, engine = torch.cuda.memory_reserved(), load(llama[0], max_total_tokens=1 << 20)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from radixmesh.services.worker.tensors import tensors_of
 from radixmesh.services.worker.weights.lazy import lazy, loaded, part
 from tests.families.tiny import case, edit_config
+from tests.support.gpu import ON_GPU
 from tests.weights.helpers import assert_same, read
 
 
@@ -62,7 +63,7 @@ def test_layered_gives_the_same_model(plain):
     assert_same(read(plain, load_format="layered", **flags), read(plain, **flags))
 
 
-@pytest.mark.skipif(not psutil.LINUX or torch.cuda.is_available(), reason="measures Linux's memory")
+@pytest.mark.skipif(not psutil.LINUX or ON_GPU, reason="measures Linux's memory")
 def test_layered_never_holds_the_unquantized_model(tmp_path):
     sizes = {"hidden_size": 240, "intermediate_size": 1024}
     case("llama", num_hidden_layers=1, **sizes)(tmp_path)
