@@ -47,7 +47,7 @@ def test_attention(
     if options.pop("fp8", False):
         cache = cache.to(torch.float8_e4m3fn)
     if wide is attention_hopper and not wide.suits(cache):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a Hopper GPU, and sizes that its kernel takes")
     qkv = (2 * torch.randn(len(step.tokens), heads + 4, size, device=device)).to(dtype)
     rule = attention.Rule(0.8 * size**-0.5, **options)
     if rule.sinks:

@@ -79,7 +79,7 @@ def test_attention(monkeypatch, device, half, close, gluon, shape, spans, page_s
     if not gluon:
         monkeypatch.setattr(latent_hopper, "suits", lambda *sizes: False)
     elif not latent_hopper.suits(shape.latent, shape.latent + shape.turned, dtype.itemsize):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a Hopper GPU, and sizes that its kernel takes")
     monkeypatch.setattr(fused_latent, "CASCADE_BYTES", 0)
     bench = Bench(shape, spans, page_size, dtype, device)
     if shape.chosen and not exact:  # Quarter turns round nothing, so the same keys are chosen.

@@ -7,7 +7,6 @@ import traceback
 from dataclasses import replace
 from multiprocessing.connection import wait
 
-import pytest
 import torch
 from torch import distributed
 
@@ -90,11 +89,7 @@ def compared_trial(engine):
 
 def answers_to(orders, engine):
     """A trial."""
-    replica = Replica("", engine)
-    with pytest.MonkeyPatch.context() as patch:
-        if joining.SHARE_GPU in os.environ:  # gloo waits for the device.
-            patch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-        return replica.run(*orders)
+    return Replica("", engine).run(*orders)
 
 
 def _shares_gpu(ranks):

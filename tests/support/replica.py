@@ -1,5 +1,6 @@
 """The real scheduler and a real engine in one process, and what transformers says they owe."""
 
+import os
 from collections import deque
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from radixmesh.services.scheduler.core import Scheduler
 from radixmesh.services.scheduler.sequence import Client
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.moving.mover import Mover
+from radixmesh.services.worker.ranks.joining import SHARE_GPU
 from radixmesh.settings import Settings
 
 _SAMPLING = set(pb.Sequence().sampling.DESCRIPTOR.fields_by_name)
@@ -111,7 +113,8 @@ class Replica:
 
 @contextmanager
 def _never_waiting(engine):
-    if engine.backend.asynchronous:
+    # Ranks that share a GPU use gloo, which waits for the device.
+    if engine.backend.asynchronous and SHARE_GPU not in os.environ:
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
