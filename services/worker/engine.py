@@ -95,6 +95,7 @@ class Engine:
         self._stream = torch.cuda.default_stream() if info.device == "cuda" else None
         self._slots = Slots(capacity, info.context_length)
         self._flights: deque[_Flight] = deque()
+        self._launching: _Flight | None = None
         self._last_end = _Mark(self._stream)
 
     @property
@@ -108,7 +109,10 @@ class Engine:
         """What marks the step that the device is on, and its count of tokens."""
         # Steps that have ended stay uncollected while there is no scheduler.
         running = (flight for flight in [*self._flights] if not flight.ended.reached())
-        return next(((flight.began, flight.tokens) for flight in running), None)
+        flight = next(running, None)
+        if not flight and self._launching and self._stream and not self._stream.query():
+            flight = self._launching  # Its launch may be waiting for its own first part.
+        return (flight.began, flight.tokens) if flight else None
 
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""
@@ -116,7 +120,7 @@ class Engine:
         if self.followers:  # They have launched the whole step.
             self.finish()
             self._flights.clear()
-        self.unfinished = None
+        self.unfinished = self._launching = None
         for feature in self._features:
             feature.reset()
 
@@ -154,6 +158,7 @@ class Engine:
         if self.followers:
             self.followers.launch(plan, jumps)
         began = _Mark(self._stream)
+        self._launching = flight = _Flight(plan, len(step.tokens), [], began, began)
         for admission in step.admissions:
             self.runner.admit(admission)
         deliveries = [each for feature in self._features if (each := feature.load(plan, step))]
@@ -164,12 +169,12 @@ class Engine:
         else:
             deliveries += self.runner.run(step)
         deliveries += [each for feature in self._features if (each := feature.follow(step))]
-        flight = _Flight(plan, len(step.tokens), deliveries, began, _Mark(self._stream))
+        flight.deliveries, flight.ended = deliveries, _Mark(self._stream)
         if turn:
             self.unfinished = flight, turn, draw
             self.finish()
         else:
-            self._flights.append(flight)
+            self._launched(flight)
 
     def finish(self) -> None:
         """Launch the waiting head, if every step before it has been collected. Never waits."""
@@ -180,7 +185,7 @@ class Engine:
                 resumed = _Mark(self._stream)
                 flight.deliveries[:0] = draw()
             flight.pause, flight.ended = (flight.ended, resumed), _Mark(self._stream)
-            self._flights.append(flight)
+            self._launched(flight)
 
     def collect(self) -> list[Result]:
         """The results of the steps that have ended. Never waits."""
@@ -189,6 +194,10 @@ class Engine:
             if (result := self._result(self._flights.popleft())).step != UNANSWERED:
                 results.append(result)
         return results
+
+    def _launched(self, flight: _Flight) -> None:
+        self._flights.append(flight)
+        self._launching = None
 
     def _start_copies(self, plan: Plan) -> Plan:
         """Returns what is left of the plan."""

@@ -1,7 +1,6 @@
 """An engine, driven by one scheduler at a time."""
 
 import asyncio
-import faulthandler
 import gc
 import logging
 import os
@@ -42,7 +41,7 @@ from radixmesh.services.worker.faults import fault_of
 from radixmesh.services.worker.moving.mover import Mover
 from radixmesh.services.worker.profiler import Profiler
 from radixmesh.services.worker.traces import Traces
-from radixmesh.services.worker.watch import StuckError, watch_device, watch_thread
+from radixmesh.services.worker.watch import StuckError, log_stacks, watch_device, watch_thread
 from radixmesh.settings import Settings
 from radixmesh.startup import freeze_heap
 
@@ -53,8 +52,6 @@ _GAP_SECONDS = 0.001
 
 _AWAKE_SECONDS = 1.0
 """A GPU's worker polls for this long after a step: a core that has slept starts 1 ms later."""
-
-_STANDARD_ERROR = 2
 
 FOLLOWS_CRASH = "RADIXMESH_FOLLOWS_CRASH"
 """A supervisor sets this variable if the last worker crashed, and was not killed."""
@@ -105,7 +102,7 @@ class Worker(WorkerServicer):
             raise  # Without a word, as if this one had been killed.
         except Exception as error:
             if isinstance(error, StuckError):
-                faulthandler.dump_traceback(_STANDARD_ERROR)
+                log_stacks()
             if outbox := self._outbox:
                 outbox.put(Results(faults=[fault_of(error)]))
                 await outbox.drain()

@@ -2,7 +2,10 @@
 
 import asyncio
 import ctypes
+import faulthandler
+import logging
 import operator
+import os
 import resource
 import threading
 import time
@@ -13,12 +16,20 @@ from pathlib import Path
 
 from radixmesh.links import BEAT_SECONDS
 
+log = logging.getLogger(__name__)
+
+Oldest = Callable[[], tuple[object, int] | None]
+"""Gives what marks the step that the device is on, and its count of tokens."""
+
+_STANDARD_ERROR = 2
 _MOST_TIMEOUTS = 120
 """How many freeze timeouts one layer may take on a CPU, while it visibly computes."""
 _DEVICE_TOKEN_SECONDS = 0.0005
 _DEVICE_SLOWDOWN = 4
 """A device shows nothing of a step's progress. Beyond the freeze timeout, it gets so long for each
 token, or so many times its longest step."""
+_STAND_IN_BEATS = 5
+_LOCKED_TIMEOUTS = 4
 
 _sleep_with_lock = ctypes.PyDLL(None).usleep
 """Takes microseconds, in which no other thread can run Python."""
@@ -49,16 +60,57 @@ async def watch_thread(mark: Callable[[], object], timeout: float) -> None:
             raise StuckError(f"a step has made no progress for {still:.0f} s")
 
 
-async def watch_device(oldest: Callable[[], tuple[object, int] | None], timeout: float) -> None:
-    """Raise once a step is overdue. `oldest` gives the device's step, and its tokens."""
-    last, still, longest = None, 0.0, 0.0
-    while True:
-        await asyncio.sleep(BEAT_SECONDS)
-        still += BEAT_SECONDS
-        if (now := oldest()) is None or now != last:
-            last, still, longest = now, 0, max(longest, still)
-        elif still > timeout + max(now[1] * _DEVICE_TOKEN_SECONDS, _DEVICE_SLOWDOWN * longest):
+async def watch_device(oldest: Oldest, timeout: float) -> None:
+    """Raise once a step is overdue, or end the process if it also blocks this loop."""
+    watch, over = _DeviceWatch(oldest, timeout), threading.Event()
+    threading.Thread(target=watch.stand_in, args=[over], name="watch", daemon=True).start()
+    try:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            watch.look(BEAT_SECONDS)
+    finally:
+        over.set()
+
+
+class _DeviceWatch:
+    def __init__(self, oldest: Oldest, timeout: float) -> None:
+        self._oldest, self._timeout = oldest, timeout
+        self._last: object = None
+        self._still = self._longest = 0.0
+        self._looks = 0
+
+    def look(self, passed: float) -> None:
+        self._looks += 1
+        self._still = still = self._still + passed
+        if (now := self._oldest()) is None or now != self._last:
+            self._last, self._still, self._longest = now, 0, max(self._longest, still)
+        elif still > self._timeout + self._allowance(now[1]):
             raise StuckError(f"the device has not finished a step in {still:.0f} s")
+
+    def stand_in(self, over: threading.Event) -> None:
+        """Look while the loop does not. CUDA waits for the device to load a kernel, for one."""
+        seen, seconds = self._looks, _STAND_IN_BEATS * BEAT_SECONDS
+        while not over.wait(seconds):
+            if self._looks == seen:
+                # The look may wait for a lock of the driver's, while it holds the interpreter's.
+                patience = _LOCKED_TIMEOUTS * self._timeout + self._allowance(0)
+                faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=True)
+                try:
+                    self.look(seconds)
+                except StuckError as error:
+                    log.error("%s, and holds up the worker", error)
+                    log_stacks()
+                    os._exit(1)
+                finally:
+                    faulthandler.cancel_dump_traceback_later()
+            seen = self._looks
+
+    def _allowance(self, tokens: int) -> float:
+        return max(tokens * _DEVICE_TOKEN_SECONDS, _DEVICE_SLOWDOWN * self._longest)
+
+
+def log_stacks() -> None:
+    faulthandler.dump_traceback(_STANDARD_ERROR)
 
 
 def _others_time() -> float:

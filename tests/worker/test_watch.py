@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import subprocess
 import sys
 import threading
 import time
@@ -83,3 +84,35 @@ def test_a_step_that_gets_no_time_is_stuck_only_if_it_wants_none(monkeypatch, st
 )
 def test_a_step_on_a_device(oldest, stuck):
     assert is_stuck(watch.watch_device(oldest, TIMEOUT), 30 if stuck else 2 * TIMEOUT) == stuck
+
+
+BLOCKED = """
+import asyncio, time
+from radixmesh.services.worker import watch
+
+async def main():
+    watch.BEAT_SECONDS = 0.02
+    watching = asyncio.create_task(watch.watch_device(lambda: {oldest}, 0.2))
+    await asyncio.sleep(0)
+    time.sleep({seconds})
+    watching.cancel()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("oldest", "last_words"),
+    [
+        ("('step', 1)", "the device has not finished a step"),
+        ("watch._sleep_with_lock(30_000_000)", "in look"),
+        ("None", ""),
+    ],
+    ids=["the device hangs", "the driver hangs too", "a kernel compiles"],
+)
+def test_a_launch_that_blocks_the_loop(oldest, last_words):
+    code = BLOCKED.format(oldest=oldest, seconds=30 if last_words else 1.5)
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ended.returncode == bool(last_words)
+    assert last_words in ended.stderr
+    assert ("in main" in ended.stderr) == bool(last_words)
