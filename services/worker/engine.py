@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import torch
@@ -71,9 +71,9 @@ class _Flight:
     pause: tuple[_Mark, _Mark] | None = None
     """From its trunk's end to the launch of a head that needed masks."""
 
-    @property
-    def tokens(self) -> int:
-        return self.rows + _MEDIA_TOKENS * sum(each.tokens for each in self.plan.encodings)
+
+def _tokens(plan: Plan, rows: int) -> int:
+    return rows + _MEDIA_TOKENS * sum(each.tokens for each in plan.encodings)
 
 
 class Engine:
@@ -95,7 +95,9 @@ class Engine:
         self._stream = torch.cuda.default_stream() if info.device == "cuda" else None
         self._slots = Slots(capacity, info.context_length)
         self._flights: deque[_Flight] = deque()
-        self._launching: _Flight | None = None
+        self._abandoned: list[_Flight] = []
+        """Steps that outlasted their epoch, and are only watched."""
+        self._launching: tuple[object, Plan] | None = None
         self._last_end = _Mark(self._stream)
 
     @property
@@ -106,16 +108,23 @@ class Engine:
         return next((each for each in self._features if isinstance(each, kind)), None)
 
     def oldest(self) -> tuple[object, int] | None:
-        """What marks the step that the device is on, and its count of tokens."""
-        # Steps that have ended stay uncollected while there is no scheduler.
-        running = (flight for flight in [*self._flights] if not flight.ended.reached())
-        flight = next(running, None)
-        if not flight and self._launching and self._stream and not self._stream.query():
-            flight = self._launching  # Its launch may be waiting for its own first part.
-        return (flight.began, flight.tokens) if flight else None
+        """What marks the step that the device is on, and its tokens. Any thread may ask."""
+        stream, launching = self._stream, self._launching
+        with torch.cuda.device(stream.device if stream else -1):
+            # Steps that have ended stay uncollected while there is no scheduler.
+            if running := self._running():
+                return running[0].began, _tokens(running[0].plan, running[0].rows)
+            # A launch may be waiting for its own first part, such as a draft model's step.
+            if launching and stream and not stream.query():
+                return launching[0], _tokens(launching[1], self.capacity.max_feed_tokens)
+        return None
+
+    def _running(self) -> list[_Flight]:
+        return [each for each in [*self._abandoned, *self._flights] if not each.ended.reached()]
 
     def reset(self) -> None:
         """Start an epoch. Slots need no clearing: a plan writes all that it will read."""
+        self._abandoned = [replace(flight, deliveries=[]) for flight in self._running()]
         self._flights.clear()
         if self.followers:  # They have launched the whole step.
             self.finish()
@@ -152,13 +161,13 @@ class Engine:
     def launch(self, plan: Plan, jumps: Jumps = NO_JUMPS) -> None:
         if plan.copies and not self._start_copies(plan).spans:
             return
+        self._launching = object(), plan
         for feature in self._features:
             jumps = feature.revise(plan, jumps)
         step = self._slots.apply(plan, jumps)
         if self.followers:
             self.followers.launch(plan, jumps)
         began = _Mark(self._stream)
-        self._launching = flight = _Flight(plan, len(step.tokens), [], began, began)
         for admission in step.admissions:
             self.runner.admit(admission)
         deliveries = [each for feature in self._features if (each := feature.load(plan, step))]
@@ -169,7 +178,7 @@ class Engine:
         else:
             deliveries += self.runner.run(step)
         deliveries += [each for feature in self._features if (each := feature.follow(step))]
-        flight.deliveries, flight.ended = deliveries, _Mark(self._stream)
+        flight = _Flight(plan, len(step.tokens), deliveries, began, _Mark(self._stream))
         if turn:
             self.unfinished = flight, turn, draw
             self.finish()

@@ -23,6 +23,7 @@ from radixmesh.links import PROFILE_SECONDS, PROFILE_STEPS, Outbox
 from radixmesh.mesh.v1 import scheduler_pb2 as pb
 from radixmesh.mesh.v1.worker_pb2 import Plan, Results
 from radixmesh.services.worker.engine import Engine
+from radixmesh.services.worker.watch import unwatched
 from radixmesh.store import state_folder
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,8 @@ class Profiler:
         startup.excuse_silence()
         try:
             if self._engine.backend.asynchronous:
-                work()
+                with unwatched:
+                    work()
             else:  # A profile has the operations of the thread that started it.
                 self._thread.submit(work).result()
         except Exception as error:

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 Oldest = Callable[[], tuple[object, int] | None]
 """Gives what marks the step that the device is on, and its count of tokens."""
 
+unwatched = threading.Lock()
+"""Whoever holds this may block the loop and the interpreter for as long as they like."""
+
 _STANDARD_ERROR = 2
 _MOST_TIMEOUTS = 120
 """How many freeze timeouts one layer may take on a CPU, while it visibly computes."""
@@ -83,7 +86,8 @@ class _DeviceWatch:
         self._looks += 1
         self._still = still = self._still + passed
         if (now := self._oldest()) is None or now != self._last:
-            self._last, self._still, self._longest = now, 0, max(self._longest, still)
+            self._longest = max(self._longest, still if self._last else 0)
+            self._last, self._still = now, 0
         elif still > self._timeout + self._allowance(now[1]):
             raise StuckError(f"the device has not finished a step in {still:.0f} s")
 
@@ -92,18 +96,22 @@ class _DeviceWatch:
         seen, seconds = self._looks, _STAND_IN_BEATS * BEAT_SECONDS
         while not over.wait(seconds):
             if self._looks == seen:
-                # The look may wait for a lock of the driver's, while it holds the interpreter's.
-                patience = _LOCKED_TIMEOUTS * self._timeout + self._allowance(0)
-                faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=True)
-                try:
-                    self.look(seconds)
-                except StuckError as error:
-                    log.error("%s, and holds up the worker", error)
-                    log_stacks()
-                    os._exit(1)
-                finally:
-                    faulthandler.cancel_dump_traceback_later()
+                with unwatched:
+                    self._look_or_exit(seconds)
             seen = self._looks
+
+    def _look_or_exit(self, passed: float) -> None:
+        # The look may wait for a lock of the driver's, while it holds the interpreter's.
+        patience = _LOCKED_TIMEOUTS * self._timeout + self._allowance(0)
+        faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=True)
+        try:
+            self.look(passed)
+        except StuckError as error:
+            log.error("%s, and holds up the worker", error)
+            log_stacks()
+            os._exit(1)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def _allowance(self, tokens: int) -> float:
         return max(tokens * _DEVICE_TOKEN_SECONDS, _DEVICE_SLOWDOWN * self._longest)

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -16,6 +17,7 @@ from radixmesh.mesh.v1.worker_pb2_grpc import WorkerStub
 from radixmesh.ranks import RankLostError
 from radixmesh.services.worker import engine
 from radixmesh.services.worker.backends.plain import PlainBackend
+from radixmesh.services.worker.feature import Feature
 from radixmesh.services.worker.loading import load_engine
 from radixmesh.services.worker.main import serve
 from radixmesh.services.worker.ranks import leader
@@ -161,3 +163,26 @@ def test_a_step_that_nobody_collects_is_not_taken_for_a_stuck_one(folder):
     (plan, _), *_ = make_plans(loaded.capacity, shared_prefix_jobs(300, [(0, 5)], 1))
     loaded.launch(plan)
     assert (loaded.in_flight, loaded.oldest()) == (1, None)
+
+
+def test_a_step_is_watched_during_its_launch_and_after_its_epoch(folder, monkeypatch):
+    loaded = load_engine(Settings(str(folder), device="cpu", max_total_tokens=256))
+    (plan, _), *_ = make_plans(loaded.capacity, shared_prefix_jobs(300, [(0, 5)], 1))
+    device, seen = SimpleNamespace(device=-1, query=lambda: False), []
+
+    class Drafting(Feature):
+        def revise(self, plan, jumps):
+            with monkeypatch.context() as patch:
+                patch.setattr(loaded, "_stream", device)
+                seen.append(loaded.oldest())
+            return jumps
+
+    monkeypatch.setattr(loaded, "_features", [Drafting()])
+    loaded.launch(plan)
+    assert [tokens for _, tokens in seen] == [loaded.capacity.max_feed_tokens]
+    with monkeypatch.context() as patch:
+        patch.setattr("radixmesh.services.worker.engine._Mark.reached", lambda mark: False)
+        before = loaded.oldest()
+        loaded.reset()
+        assert (loaded.in_flight, loaded.oldest()) == (0, before) != (0, None)
+    assert loaded.oldest() is None

@@ -116,3 +116,12 @@ def test_a_launch_that_blocks_the_loop(oldest, last_words):
     assert ended.returncode == bool(last_words)
     assert last_words in ended.stderr
     assert ("in main" in ended.stderr) == bool(last_words)
+
+
+def test_idle_time_is_no_long_step():
+    steps = iter([None, None, *[("step", 1)] * 3])
+    device = watch._DeviceWatch(lambda: next(steps), 1.5)
+    for _ in range(4):
+        device.look(1)
+    with pytest.raises(watch.StuckError):
+        device.look(1)
