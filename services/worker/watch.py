@@ -92,7 +92,7 @@ class _DeviceWatch:
             raise StuckError(f"the device has not finished a step in {still:.0f} s")
 
     def stand_in(self, over: threading.Event) -> None:
-        """Look while the loop does not. CUDA waits for the device to load a kernel, for one."""
+        """Look while the loop cannot: a kernel's first use, for one, waits for the device."""
         seen, seconds = self._looks, _STAND_IN_BEATS * BEAT_SECONDS
         while not over.wait(seconds):
             if self._looks == seen:
