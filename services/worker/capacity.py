@@ -14,6 +14,7 @@ from radixmesh.services.worker.faults import is_out_of_memory
 from radixmesh.services.worker.parts import latent
 from radixmesh.services.worker.parts.scope import Scope
 from radixmesh.services.worker.pools import Budget, divide
+from radixmesh.services.worker.quantization.plan import Quantization
 from radixmesh.services.worker.weights import StoredWeights, Weights
 from radixmesh.settings import Settings
 
@@ -37,10 +38,13 @@ def refusing_for_memory() -> Iterator[None]:
         ) from error
 
 
-def check_room(settings: Settings, weights: Weights, ranks_on_node: int, quantizes: bool) -> None:
+def check_room(
+    settings: Settings, weights: Weights, ranks_on_node: int, quantization: Quantization | None
+) -> None:
     """A CPU's allocator seldom refuses: the machine would swap, and then kill some process."""
     if weights.device.type != "cpu" or not isinstance(weights, StoredWeights):
         return
+    quantizes = quantization and quantization.recipe
     # In any other type, a CPU expands what was quantized.
     width = 0.5 if quantizes and weights.dtype == torch.bfloat16 else weights.dtype.itemsize
     whole = sum(

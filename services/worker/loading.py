@@ -95,8 +95,7 @@ def read_model(settings: Settings, team: Team) -> Built:
     with phase("load weights"):
         weights = open_weights(settings, device, _dtype(settings, design, device), team)
         checks.same_weights(team, weights)
-        quantizes = bool(design.quantization and design.quantization.recipe)
-        check_room(settings, weights, team.on_node, quantizes)
+        check_room(settings, weights, team.on_node, design.quantization)
         return build(design, weights, team)
 
 

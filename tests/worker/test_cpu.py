@@ -17,10 +17,13 @@ from radixmesh.kernels.draws import DRAW, gumbel
 from radixmesh.services.worker import loading
 from radixmesh.services.worker.backends import plain_layers
 from radixmesh.services.worker.capacity import check_room
+from radixmesh.services.worker.config import read_config
+from radixmesh.services.worker.quantization.plan import choose_quantization
 from radixmesh.services.worker.weights import StoredWeights, containers
 from radixmesh.settings import Settings
 from tests.support.checkpoints import tiny_model
 from tests.support.driving import Job, logprob_error, run_jobs, shared_prefix_jobs
+from tests.support.mesh import ROOT
 
 TOLERANCES = {"float32": 1e-3, "float16": 1e-3, "bfloat16": 0.4}
 """For SmolLM2, whose bfloat16 weights float16 holds almost exactly."""
@@ -93,14 +96,15 @@ def test_weights_that_exceed_the_memory_are_refused_unread(tmp_path, monkeypatch
 )
 def test_divided_and_quantized_weights_need_their_share(monkeypatch, flags, ranks_on_node, share):
     settings, stored = Settings("model", **flags), torch.zeros(64, 64)
-    dtype, quantizes = getattr(torch, flags.get("dtype", "float16")), "tp_size" not in flags
+    dtype = getattr(torch, flags.get("dtype", "float16"))
+    quantization = choose_quantization(settings, read_config(ROOT / "benchmarks/shapes/tiny"))
     weights = StoredWeights({"matrix": [stored]}, "", torch.device("cpu"), dtype)
     memory = psutil.virtual_memory()._replace(available=stored.nbytes * share)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    check_room(settings, weights, ranks_on_node, quantizes)
+    check_room(settings, weights, ranks_on_node, quantization)
     memory = memory._replace(available=memory.available - 1)
     with pytest.raises(StartupError, match="the weights need at least"):
-        check_room(settings, weights, ranks_on_node, quantizes)
+        check_room(settings, weights, ranks_on_node, quantization)
 
 
 def test_a_file_that_is_too_large_to_map_is_read(tmp_path, monkeypatch):

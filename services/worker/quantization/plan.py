@@ -40,7 +40,7 @@ class Quantization:
 
 
 def choose_quantization(settings: Settings, config: ModelConfig) -> Quantization:
-    flag, name = _asked_for(settings)
+    flag, name = _asked(settings)
     if (stored := config.raw.get("quantization_config")) is None:
         if name and name not in RECIPES:
             raise StartupError(f"{flag} {name}: the checkpoint is not quantized")
@@ -55,12 +55,12 @@ def choose_quantization(settings: Settings, config: ModelConfig) -> Quantization
 
 
 def refuse_quantization(settings: Settings, config: ModelConfig, what: str) -> None:
-    flag, name = _asked_for(settings)
+    flag, name = _asked(settings)
     if name or "quantization_config" in config.raw:
         raise StartupError(f"{flag if name else 'quantization_config'}: {what} cannot be quantized")
 
 
-def _asked_for(settings: Settings) -> tuple[str, str]:
+def _asked(settings: Settings) -> tuple[str, str]:
     """A flag, and its value if it is given."""
     if settings.torchao_config == "none":
         return "--quantization", "" if settings.quantization == "auto" else settings.quantization
