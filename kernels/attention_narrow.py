@@ -207,11 +207,13 @@ def attend_narrow(out: Tensor, qkv: Tensor, cache: Tensor, work: Work, rule: Rul
     queries = out.shape[1] // size // kv_heads * work.narrow_rows
     block_g = block_of(queries)
     block_n, warps = 64 if is_small(size, out.itemsize) else 32, 4
-    # A warp by itself waits for no other. That pays if widening takes registers, or with many
-    # items. Larger steps are mostly prompts.
-    crowded = 128 <= len(out) <= 512 and out.itemsize == 2 and size <= 128 and not work.split
-    if cache.itemsize == 1 or (crowded and work.narrow_rows == 1):
+    light = out.itemsize == 2 and size <= 128 and work.narrow_rows == 1 and not work.split
+    # A warp by itself waits for no other. That pays if widening takes registers, or with the many
+    # short items after a shared prefix. Larger steps are mostly prompts.
+    if cache.itemsize == 1 or (light and work.has_wide and 128 <= len(out) <= 512):
         block_n, warps = 32, min(triton.cdiv(block_g * block_of(size) * out.itemsize, 4096), 4)
+    elif light and block_g == 16 and not work.has_wide and len(out) > 16:
+        warps = 2
     if work.split:
         block_n = fixed_block(cache, out.itemsize)
     _narrow[kv_heads, len(work.narrow)](

@@ -127,8 +127,12 @@ _SMALL_WEIGHT = 8 << 20
 
 _SHARED_BYTES = 224 << 10
 TALL = Tiling(128, 256, 64, 8, 4)
+_SHALLOW = TALL._replace(stages=3)
+"""For the gate in long prompts, where it measures faster than with four stages."""
+
 _UPRIGHT = Tiling(256, 128, 64, 8, 4)
-_SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 6)
+_SQUARE = Tiling(128, 128, 64, 8, 6)
+_SMALLEST_FIRST = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), _SQUARE
 _LOWEST_FIRST = (
     Tiling(16, 64, 256, 4, 5),
     Tiling(32, 64, 256, 4, 4),
@@ -137,7 +141,7 @@ _LOWEST_FIRST = (
     Tiling(64, 64, 128, 4, 5, more=16),
     Tiling(64, 64, 128, 4, 5, more=32),
     Tiling(128, 64, 128, 4, 4),
-    Tiling(128, 128, 64, 8, 6),
+    _SQUARE,
 )
 
 
@@ -152,7 +156,7 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
     if not suits(weight):
         return None
     if gated and rows >= 1024:
-        return TALL
+        return _SHALLOW
     if n * k > _SMALL_WEIGHT:
         return _streaming(rows, n, k, gated, in_parts)
     for tiling in _SMALLEST_FIRST:
@@ -181,6 +185,8 @@ def choose_whole_tiling(rows: int, weight: Tensor, out: Tensor, *, gated: bool) 
     n, k = weight.shape
     if not (HOPPER or INTERPRETED) or weight.itemsize > 2:
         return Tiling(64, 64, 64, 4, 3)
+    if gated and rows >= 1024 and out.itemsize == 2 and suits(weight):
+        return _SHALLOW
     large = n * k > _SMALL_WEIGHT
     wide = large and 2 * triton.cdiv(n, 64) > PROCESSORS and out.itemsize == 2
     if wide and (usual := _streaming(rows, n, k, gated, in_parts=False)):
@@ -196,6 +202,8 @@ def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling
     tiles = triton.cdiv(n, 64)
     if gated and 192 < rows <= 256 and 2 * n > PROCESSORS * TALL.n:
         return TALL
+    if 192 < rows <= 256 and not (gated or in_parts) and tiles <= PROCESSORS < 2 * tiles:
+        return _SQUARE
     if rows > 192 or (rows > 128 and not gated and (k < 2 * n if in_parts else tiles > PROCESSORS)):
         return None
     m = max(1 << rows.bit_length() - 1, 16)
@@ -211,7 +219,8 @@ def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling
     warps = 8 if block_n * (m + more) > 128 * 128 else 4
     parts = _parts(tiles) if in_parts else 1
     stages = stages if stages > 2 else 5
-    return Tiling(m, block_n, block_k, warps, stages, parts, more, late=rows <= FEW_ROWS)
+    late = rows <= FEW_ROWS and (gated or in_parts)  # Attention, though, needs time to get ready.
+    return Tiling(m, block_n, block_k, warps, stages, parts, more, late)
 
 
 def _parts(tiles: int) -> int:
@@ -234,7 +243,8 @@ def matmul(
     With `scales`, for each row and each output, both are in FP8, and a tile takes twice the inputs.
     """
     (m, k), n = x.shape, len(weight)
-    tall, tiling = tiling in (TALL, _UPRIGHT), tiling._replace(k=tiling.k * 2 // x.itemsize)
+    tall = tiling in (TALL, _SHALLOW, _UPRIGHT)
+    tiling = tiling._replace(k=tiling.k * 2 // x.itemsize)
     x_tiles = TensorDescriptor.from_tensor(x, [tiling.m, tiling.k])
     weight_tiles = TensorDescriptor.from_tensor(weight, [tiling.n, tiling.k])
     sizes = m, n, k, n // 2 if gate else n

@@ -13,6 +13,7 @@ from tests.support.steps import step_of
 PROMPTS = [(0, 0, 70), (0, 100, 45), (0, 0, 1), (0, 330, 1), (0, 7, 2)]
 SHORT = [(0, 0, 3), (0, 317, 9), (0, 60, 1), (0, 20, 12)]
 SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i in range(4)]
+DECODING = [(0, 11 * i, 1) for i in range(17)] + [(0, 600, 1)]
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ SHARING = [(420, 430 + 9 * i, 1) for i in range(4)] + [(150, 170 + i, 1) for i i
         (16, 2, 4, [*PROMPTS, (0, 500, 140)], True, {"window": 5}),
         (128, 5, 64, [*PROMPTS, (0, 500, 140)], False, {"window": 192, "chunked": True}),
         (128, 4, 64, SHORT, False, {}),
+        (128, 4, 64, DECODING, False, {}),
+        (64, 8, 16, DECODING, False, {"window": 128, "sinks": True}),
         (128, 2, 64, [*PROMPTS, *SHARING[:4]], False, {"fp8": True}),
         (16, 3, 4, SHORT, True, {"window": 160, "chunked": True, "sinks": True}),
     ],
@@ -77,7 +80,7 @@ def test_attention(
         weights=torch.full((parts, heads), torch.nan, device=device),
         arrivals=ints(np.zeros((parts, 2))),
         cells=None,
-        has_wide=not items.short,
+        has_wide=len(items.wide) > 0,
         narrow_rows=divider.narrow_rows if items.short else 1,
     )
     out = torch.full_like(qkv[:, :heads], torch.nan).contiguous()
