@@ -80,7 +80,8 @@ class Theirs:
         }
         self.model.load_state_dict(tensors, assign=True)
         tower = self.model.model.visual
-        tower.rotary_emb = type(tower.rotary_emb)(config.vision_config).to(device)
+        rope = "rotary_emb" if hasattr(tower, "rotary_emb") else "rotary_pos_emb"  # As in 5.17.
+        setattr(tower, rope, type(getattr(tower, rope))(config.vision_config).to(device))
         self.set_rope_base(1)
 
     def set_rope_base(self, factor: float) -> None:
