@@ -24,13 +24,11 @@ _INVARIANT = "16:1x0+4096 16:64x4096 128:64x4096 16:1x4096"
 FIGURES = {
     # Those with a target come first, each near the figure that it is a share of.
     "8b": f"gpu {LARGE} --streams 1",
-    "8b-bare": f"gpu {LARGE} --repeats 1 {_BARE}",
     "drafts": f"speculation cost {LARGE} --repeats 1",
     "smooth": f"smoothness {LARGE} --inter-token-target-ms 30",
     "unsmoothed": f"smoothness {LARGE}",
     "8b-deterministic": f"gpu {LARGE} --repeats 1 {_BARE} --enable-deterministic-inference",
     "0.6b": f"gpu {SMALL} --streams 1",
-    "0.6b-bare": f"gpu {SMALL} --repeats 1 {_BARE}",
     "0.6b-deterministic": f"gpu {SMALL} --repeats 1 {_BARE} --enable-deterministic-inference",
     "fp8-kv": f"gpu {SMALL} --workloads W1 {_BARE} --kv-cache-dtype fp8_e4m3",
     "fp8": f"gpu {LARGE} --workloads W2 W3 {_BARE} --quantization fp8",
