@@ -72,11 +72,13 @@ def main():
     if wide is attention_hopper:
         wide.attend_wide(*fixed)
         attention_hopper_narrow.attend_narrow(*fixed)
+    decoding = empty(32, 32 * 128), empty(32, 48 * 128), arguments[2], replace(work, narrow_rows=1)
+    attention_narrow.attend_narrow(*decoding, attention.Rule(0.1))
     rotary.rotate_and_store(*arguments[1:3], empty(4, 128, dtype=torch.float32), ints, ints, None)
     sampling.sample(ints, ints, empty(4, 9000), ints)
     for dtype in torch.bfloat16, torch.float32:
         masks.mask(empty(4, 128256, dtype=dtype), ints, ints)
-    for rows, outputs in (48, 6144), (192, 28672), (1024, 6144):
+    for rows, outputs in (48, 6144), (192, 28672), (256, 28672), (1024, 6144):
         weight = empty(outputs, 4096)
         if tiling := matmul.choose_tiling(rows, weight, gated=True, in_parts=False):
             matmul.matmul(empty(rows, outputs // 2), empty(rows, 4096), weight, None, tiling, 1)

@@ -9,7 +9,7 @@ import pytest
 from tests.support.pace import slow
 
 
-@pytest.mark.parametrize(("capability", "kernels", "kib"), [(90, 26, 227), slow(86, 21, 99)])
+@pytest.mark.parametrize(("capability", "kernels", "kib"), [(90, 28, 227), slow(86, 22, 99)])
 def test_kernels_compile_and_fit_in_shared_memory(capability, kernels, kib):
     command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
     env = os.environ | {"TRITON_INTERPRET": "0"}

@@ -4,7 +4,7 @@ from torch.nn.functional import linear
 
 from radixmesh.kernels import reference, rowwise
 from radixmesh.kernels.gates import Gate
-from radixmesh.kernels.matmul import TALL, Tiling, matmul
+from radixmesh.kernels.matmul import TALL, Tiling, choose_tiling, choose_whole_tiling, matmul
 from radixmesh.kernels.matvec import matvec
 
 
@@ -61,6 +61,19 @@ def test_matmul(rand, close, rows, tiling, gate):
     expected = reference.gate(expected, gate) if gate else expected
     out = matmul(rand(*expected.shape), x, weight, bias, tiling, gate)
     close(out, expected)
+
+
+@pytest.mark.parametrize("rows", [16, 208, 1030])
+@pytest.mark.parametrize(("outputs", "gate"), [(6144, Gate.NONE), (28672, Gate.SILU)])
+def test_the_tilings_of_a_large_model(monkeypatch, rand, close, half, rows, outputs, gate):
+    monkeypatch.setattr("radixmesh.kernels.matmul.PROCESSORS", 132)
+    large = torch.empty(outputs, 4096, dtype=half, device="meta")
+    x, weight = rand(rows, 208), rand(304, 208)
+    expected = linear(x.float(), weight.float())
+    expected = reference.gate(expected, gate) if gate else expected
+    usual = choose_tiling(rows, large, gated=bool(gate), in_parts=False)
+    for tiling in {usual, choose_whole_tiling(rows, large, x, gated=bool(gate))} - {None}:
+        close(matmul(rand(*expected.shape), x, weight, None, tiling, gate), expected)
 
 
 def test_matmul_parts_add_up_even_if_one_is_empty(rand, close, half):
