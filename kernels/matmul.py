@@ -125,6 +125,9 @@ def _tall_matmul(
 _SMALL_WEIGHT = 8 << 20
 """Up to this many values, a product's start and end take longer than reading them."""
 
+_MANY_ROWS = 1024
+"""From this many, a gated product of any size goes to the tall kernel."""
+
 _SHARED_BYTES = 224 << 10
 TALL = Tiling(128, 256, 64, 8, 4)
 _SHALLOW = TALL._replace(stages=3)
@@ -155,7 +158,7 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
     n, k = weight.shape
     if not suits(weight):
         return None
-    if gated and rows >= 1024:
+    if gated and rows >= _MANY_ROWS:
         return _SHALLOW
     if n * k > _SMALL_WEIGHT:
         return _streaming(rows, n, k, gated, in_parts)
@@ -169,7 +172,7 @@ def choose_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> 
 
 def choose_fp8_tiling(rows: int, weight: Tensor, *, gated: bool, in_parts: bool) -> Tiling:
     """These kernels keep up with cuBLAS at all sizes."""
-    if gated and rows >= 1024:
+    if gated and rows >= _MANY_ROWS:
         return _UPRIGHT
     if tiling := choose_tiling(rows, weight, gated=gated, in_parts=in_parts):
         return tiling
@@ -185,7 +188,7 @@ def choose_whole_tiling(rows: int, weight: Tensor, out: Tensor, *, gated: bool) 
     n, k = weight.shape
     if not (HOPPER or INTERPRETED) or weight.itemsize > 2:
         return Tiling(64, 64, 64, 4, 3)
-    if gated and rows >= 1024 and out.itemsize == 2 and suits(weight):
+    if gated and rows >= _MANY_ROWS and out.itemsize == 2 and suits(weight):
         return _SHALLOW
     large = n * k > _SMALL_WEIGHT
     wide = large and 2 * triton.cdiv(n, 64) > PROCESSORS and out.itemsize == 2
@@ -219,7 +222,8 @@ def _streaming(rows: int, n: int, k: int, gated: bool, in_parts: bool) -> Tiling
     warps = 8 if block_n * (m + more) > 128 * 128 else 4
     parts = _parts(tiles) if in_parts else 1
     stages = stages if stages > 2 else 5
-    late = rows <= FEW_ROWS and (gated or in_parts)  # Attention, though, needs time to get ready.
+    # Not QKV, which is neither: the attention after it needs the early start to get ready.
+    late = rows <= FEW_ROWS and (gated or in_parts)
     return Tiling(m, block_n, block_k, warps, stages, parts, more, late)
 
 
